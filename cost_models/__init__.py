@@ -1,0 +1,32 @@
+"""Hardware descriptions, and the time of a kernel and of a collective on them."""
+
+from cost_models.cluster import Cluster
+from cost_models.collectives import CollectiveKind, collective_time
+from cost_models.errors import ClusterError
+from cost_models.groups import Group, axis_groups
+from cost_models.kernels import Attention, Kernel, Matmul, Streaming, kernel_time
+from cost_models.loading import PRESETS, load_cluster, preset_for_device, with_overrides
+from cost_models.text_files import read_text
+from cost_models.units import format_bytes, format_seconds, parse_bytes
+
+__all__ = [
+    "PRESETS",
+    "Attention",
+    "Cluster",
+    "ClusterError",
+    "CollectiveKind",
+    "Group",
+    "Kernel",
+    "Matmul",
+    "Streaming",
+    "axis_groups",
+    "collective_time",
+    "format_bytes",
+    "format_seconds",
+    "kernel_time",
+    "load_cluster",
+    "parse_bytes",
+    "preset_for_device",
+    "read_text",
+    "with_overrides",
+]

@@ -1,0 +1,150 @@
+"""What the cost models know about a cluster. Fields hold bytes, seconds, bytes per second and FLOP/s."""
+
+from collections.abc import Callable
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from cost_models.errors import ClusterError, quoted
+from cost_models.units import format_bytes, parse_bandwidth, parse_bytes, parse_flop_rate, parse_seconds, parse_size
+
+FORMAT_VERSION = 1
+MOST_DEVICES = 2**20
+
+
+def _plausible(parse: Callable[[object], float], least: float, most: float, unit: str) -> BeforeValidator:
+    """The range catches a forgotten unit: `bandwidth = 400` would otherwise be 400 bytes per second."""
+
+    def validate(value: object) -> float:
+        amount = parse(value)
+        if not least <= amount <= most:
+            raise ClusterError(f"{quoted(value)} is not between {least:g} and {most:g} {unit}. Check its unit.")
+        return amount
+
+    return BeforeValidator(validate)
+
+
+def _parse_memory(value: str | int | float | None) -> int | None:
+    if value is None or (isinstance(value, str) and value.strip().lower() == "unlimited"):
+        return None
+    return parse_bytes(value)
+
+
+def _refuse_boolean(value: object) -> object:
+    if isinstance(value, bool):  # pydantic would read `true` as 1.
+        raise ClusterError(f"{quoted(value)} is not a number.")
+    return value
+
+
+def _check_name(name: str) -> str:
+    if not name.isprintable():
+        raise ClusterError(f"{quoted(name)} has control characters. Remove them.")
+    return name
+
+
+def check_format_version(version: object) -> int:
+    if isinstance(version, bool) or version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
+        newer = isinstance(version, int | float) and version > FORMAT_VERSION
+        cause = "is newer than this release reads. Upgrade autoplan" if newer else f"is unknown. Use {FORMAT_VERSION}"
+        raise ClusterError(f"{quoted(version)} {cause}.")
+    return FORMAT_VERSION
+
+
+_NUMBER = BeforeValidator(_refuse_boolean)
+Bandwidth = Annotated[float, _plausible(parse_bandwidth, 1e5, 1e21, "bytes per second")]
+FlopRate = Annotated[float, _plausible(parse_flop_rate, 1e6, 1e21, "FLOP/s")]
+Seconds = Annotated[float, _plausible(parse_seconds, 0, 0.5, "seconds")]
+Share = Annotated[float, Field(ge=0.001, le=1), _NUMBER]
+Count = Annotated[int, Field(ge=1, le=MOST_DEVICES), _NUMBER]
+Amount = Annotated[float, Field(ge=0, le=1e6), _NUMBER]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Device(Section):
+    """One device, as its data sheet gives it. Compute rates are dense."""
+
+    memory: Annotated[int | None, BeforeValidator(_parse_memory)]
+    reserve: Annotated[int, BeforeValidator(parse_size)] = 4 * 2**30  # The allocator's slack, the context and NCCL.
+    memory_bandwidth: Bandwidth
+    bf16_flops: FlopRate
+    fp16_flops: FlopRate
+    fp32_flops: FlopRate
+    fp64_flops: FlopRate
+    multiprocessors: Count = 128
+
+    @model_validator(mode="after")
+    def _leave_usable_memory(self) -> Self:
+        if self.memory is not None and self.memory <= self.reserve:
+            raise ClusterError(
+                f"a memory of {format_bytes(self.memory)} leaves nothing after the reserve of "
+                f"{format_bytes(self.reserve)}. Check the unit of device.memory, or lower device.reserve."
+            )
+        return self
+
+
+class KernelTuning(Section):
+    """How close real kernels come to the data sheet. The defaults are typical of a recent GPU."""
+
+    launch_time: Seconds = 3e-6
+    memory_efficiency: Share = 0.85
+    matmul_efficiency: Share = 0.75
+    attention_efficiency: Share = 0.6
+    attention_backward_efficiency: Share = 0.5
+    tile: Count = 64  # Rows and columns of a result are computed in whole tiles.
+    matmul_ramp: Amount = 64  # Starting and storing a tile costs as much as this many more steps along k,
+    attention_ramp: Amount = 256  # or this many more keys.
+    attention_launches: Amount = 3
+    operand_passes: Amount = 1  # How often a matmul's or attention's operands cross the memory bus.
+
+
+class Link(Section):
+    """What one device has of an interconnect, in one direction."""
+
+    bandwidth: Bandwidth
+    latency: Seconds  # Of one hop.
+    efficiency: Share = 0.85
+
+
+class CollectiveTuning(Section):
+    """How the communication library uses the links. The defaults are typical of NCCL."""
+
+    launch_time: Seconds = 6e-6
+    low_latency_share: Share = 0.6  # Of the bandwidth, left to the protocol for small messages.
+    bulk_setup_time: Seconds = 40e-6  # The protocol for large messages starts this much later,
+    bulk_hop_factor: Amount = 3  # and its hops take this many times as long.
+    tree_share: Share = 0.6  # Of the bandwidth, reached by an all-reduce over a tree of nodes.
+    peer_share: Share = 0.8  # Of a device's bandwidth inside a node, available towards a single peer.
+    switch_reduction_share: Annotated[float, Field(ge=0, le=1), _NUMBER] = 0  # Reached when the switch does the sums.
+    native_reduce_scatter: bool = True  # gloo runs a whole all-reduce and keeps a slice.
+
+
+class Cluster(Section):
+    """Identical nodes of identical devices. How many there are is up to the mesh."""
+
+    format_version: Annotated[int, BeforeValidator(check_format_version)] = FORMAT_VERSION
+    name: Annotated[str, Field(min_length=1, max_length=255), AfterValidator(_check_name)]
+    devices_per_node: Count
+    device: Device
+    intra_node: Link
+    inter_node: Link
+    kernels: KernelTuning = KernelTuning()
+    collectives: CollectiveTuning = CollectiveTuning()
+
+    @property
+    def usable_memory(self) -> int | None:
+        """Bytes per device that a plan may fill; `None` for no limit."""
+        return None if self.device.memory is None else self.device.memory - self.device.reserve
+
+    def peak_flops(self, dtype: str) -> float:
+        """The data sheet's FLOP/s for a torch dtype name. Unknown types are priced like float32."""
+        match dtype:
+            case "bfloat16":
+                return self.device.bf16_flops
+            case "float16":
+                return self.device.fp16_flops
+            case "float64":
+                return self.device.fp64_flops
+        return self.device.fp32_flops
