@@ -37,7 +37,7 @@ def _refuse_boolean(value: object) -> object:
 
 
 def _check_name(name: str) -> str:
-    if not name.isprintable():
+    if not name.replace("\u200c", "").replace("\u200d", "").isprintable():  # Some scripts and emoji need joiners.
         raise ClusterError(f"{quoted(name)} has control characters. Remove them.")
     return name
 
@@ -112,6 +112,7 @@ class CollectiveTuning(Section):
     """How the communication library uses the links. The defaults are typical of NCCL."""
 
     launch_time: Seconds = 6e-6
+    network_step_time: Seconds = 2e-6  # In a ring that leaves the node, the host takes part in every step.
     low_latency_share: Share = 0.6  # Of the bandwidth, left to the protocol for small messages.
     bulk_setup_time: Seconds = 40e-6  # The protocol for large messages starts this much later,
     bulk_hop_factor: Amount = 3  # and its hops take this many times as long.

@@ -58,8 +58,10 @@ def _all_reduce_routes(cluster: Cluster, nbytes: int, group: Group) -> list[_Rou
 
 
 def _ring(cluster: Cluster, nbytes: int, group: Group, laps: int) -> _Route:
-    network_hops = group.nodes - 1
-    latency = network_hops * cluster.inter_node.latency + (group.size - group.nodes) * cluster.intra_node.latency
+    local_hop = cluster.intra_node.latency
+    if group.nodes > 1:
+        local_hop = max(local_hop, cluster.collectives.network_step_time)
+    latency = (group.nodes - 1) * cluster.inter_node.latency + (group.size - group.nodes) * local_hop
     return _Route(laps * latency, laps * nbytes * (1 - 1 / group.size) / _ring_rate(cluster, group))
 
 

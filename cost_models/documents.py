@@ -17,6 +17,7 @@ _TOO_DEEP = f"it is nested more than {_DEEPEST} levels deep. A cluster file has 
 
 def parse_document(text: str, suffix: str) -> Table:
     """The suffix picks the format; without a known one, the first character does."""
+    text = text.replace("\u00a0", " ")  # Text pasted from a web page has no-break spaces.
     is_json = suffix.lower() == ".json" or (suffix.lower() != ".toml" and text.lstrip().startswith("{"))
     try:
         document = json.loads(text, object_pairs_hook=_table) if is_json else _parse_toml(text)
