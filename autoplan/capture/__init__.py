@@ -1,0 +1,6 @@
+"""A module and one call of it, to a device-neutral graph of forward and backward."""
+
+from autoplan.capture.structure import Call, positional_names
+from autoplan.capture.trace import Capture, Request, capture
+
+__all__ = ["Call", "Capture", "Request", "capture", "positional_names"]

@@ -1,0 +1,80 @@
+"""What a graph assumes about the values in its inputs, and the check that each call makes of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from autoplan.graph import map_values, on_device, tensors_in
+
+aten = torch.ops.aten
+Lookup = Callable[[fx.Node], torch.Tensor]
+
+
+@dataclass
+class Guards:
+    """In the order in which the model asked, since a later one may only make sense if the earlier ones hold."""
+
+    expected: list[tuple[fx.Node, Callable[[Any], Any], Any]] = field(default_factory=list)
+
+    def add(self, node: fx.Node, observe: Callable[[Any], Any], value: Any) -> None:
+        if node.meta["varies"]:
+            self.expected.append((node, observe, observe(value)))
+
+    def hold(self, source: Lookup, device: torch.device) -> bool:
+        known: dict[fx.Node, Any] = {}
+        # Compared as text, so that NaN equals NaN.
+        return all(
+            str(observe(compute(node, source, device, known))) == str(expected)
+            for node, observe, expected in self.expected
+        )
+
+
+def values(tensor: torch.Tensor) -> Any:
+    return tensor.tolist()
+
+
+def shapes(result: Any) -> Any:
+    return [tensor.shape for tensor in tensors_in(result)]
+
+
+@torch.no_grad()
+def compute(goal: fx.Node, source: Lookup, device: torch.device, known: dict[fx.Node, Any]) -> Any:
+    """Run the part of a graph that `goal` depends on."""
+    stack = [goal]
+    while stack:
+        node = stack[-1]
+        if node in known:
+            stack.pop()
+        elif node.op == "placeholder":
+            known[node] = source(node).to(device)
+        elif missing := [parent for parent in node.all_input_nodes if parent not in known]:
+            stack += missing
+        else:
+            arguments = on_device((node.args, dict(node.kwargs)), device)
+            args, kwargs = map_values(arguments, known.__getitem__, fx.Node)
+            known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+    return known[goal]
+
+
+def foregone_outcome(node: fx.Node) -> bool | None:
+    """The result of comparing a uniform draw with a bound that it cannot cross, as in layer drop at zero."""
+    if node.target not in (aten.lt.Scalar, aten.ge.Scalar, aten.gt.Scalar, aten.le.Scalar):
+        return None
+    draw: Any = node.args[0]
+    bound: Any = node.args[1]
+    if draw.target is not aten.rand.default:
+        return None
+    below = node.target in (aten.lt.Scalar, aten.le.Scalar)
+    return below if bound >= 1 else (not below) if bound <= 0 else None
+
+
+def likely_outcome(node: fx.Node) -> bool:
+    """A guess at a check on activations. Most look for trouble that is not there: `isinf(x).any()`."""
+    if node.target in (aten.logical_not.default, aten.bitwise_not.default):
+        return not likely_outcome(node.all_input_nodes[0])
+    return node.target in (aten.all.default, aten.all.dim, aten.all.dims)

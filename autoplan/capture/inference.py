@@ -1,0 +1,43 @@
+"""The shapes and types of an op's outputs, worked out once for each distinct call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from autoplan.graph import map_values, on_device
+
+
+def infer(target: Any, args: Any, kwargs: Any, known: dict[Any, Any]) -> Any:
+    key = (target, _key(args), _key(tuple(kwargs.items())))
+    if key not in known:
+        args, kwargs = map_values((args, kwargs), lambda node: node.meta["val"], fx.Node)
+        with torch.no_grad():
+            known[key] = _run(target, args, kwargs)
+    return known[key]
+
+
+def to_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _run(target: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        return target(*args, **kwargs)
+    except NotImplementedError:
+        if getattr(target, "namespace", None) != "aten":
+            raise
+    # A few of torch's ops have no meta kernel.
+    args, kwargs = map_values((args, kwargs), lambda x: torch.zeros(x.shape, dtype=x.dtype), torch.Tensor)
+    return map_values(target(*args, **on_device(kwargs, torch.device("cpu"))), to_meta, torch.Tensor)
+
+
+def _key(item: Any) -> Any:
+    if isinstance(item, fx.Node):
+        meta = item.meta["val"]
+        return meta.shape, meta.stride(), meta.storage_offset(), meta.dtype
+    if isinstance(item, (tuple, list)):
+        return tuple([_key(part) for part in item])
+    return type(item), item

@@ -1,0 +1,118 @@
+"""Turns the recorded FX graph into the planner's `Graph`: live nodes only, in the order in which they will run."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from autoplan import ops
+from autoplan.graph import Graph, Node, Result, Value, map_values
+
+
+@dataclass(frozen=True)
+class Exit:
+    """A tensor that leaves the graph. An update or a gradient belongs to a source."""
+
+    kind: Result
+    label: str
+    node: fx.Node
+    backward: bool = False
+    source: fx.Node | None = None
+
+
+def build_graph(recorded: fx.Graph, exits: list[Exit]) -> Graph:
+    live = _ancestors([end.node for end in exits] + [end.source for end in exits if end.source])
+    # A gradient is reduced, and a buffer updated, as soon as it is known.
+    early = defaultdict(list)
+    for end in exits:
+        if end.source is not None and end.backward == end.node.meta["backward"]:
+            early[end.node.args[0] if end.node.target is operator.getitem else end.node].append(end)
+    builder = _Builder()
+    used = [node for node in recorded.nodes if node in live or node.meta.get("kind") == "parameter"]
+    for backward in (False, True):
+        phase = [node for node in used if node.meta["backward"] == backward and node.target is not operator.getitem]
+        sources = sorted((node for node in phase if node.op == "placeholder"), key=_source_order)
+        for node in sources:
+            builder.add_source(node)
+        for node in sources + [node for node in phase if node.op != "placeholder"]:
+            if node.op != "placeholder":
+                builder.add_op(node)
+            for end in early[node]:
+                builder.add_exit(end)
+        for end in exits:
+            if end.backward == backward and not (end.source and backward == end.node.meta["backward"]):
+                builder.add_exit(end)
+    return Graph(tuple(builder.nodes))
+
+
+def _source_order(node: fx.Node) -> tuple[str, str]:
+    """The order of keyword arguments must not change the graph."""
+    return node.meta["kind"], node.meta["label"] if node.meta["kind"] == "input" else ""
+
+
+def _ancestors(nodes: list[fx.Node]) -> set[fx.Node]:
+    found = set()
+    while nodes:
+        if (node := nodes.pop()) not in found:
+            found.add(node)
+            nodes += node.all_input_nodes
+    return found
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.values: dict[fx.Node, Value] = {}
+        self.producers: dict[Value, Node] = {}
+        self.repeated: dict[Value, Value] = {}
+
+    def add_source(self, recorded: fx.Node) -> None:
+        meta = recorded.meta
+        self.values[recorded] = value = _value(recorded.name, meta["val"])
+        self._add(Node(recorded.name, meta["kind"], (value,), backward=meta["backward"], label=meta["label"]))
+
+    def add_op(self, recorded: fx.Node) -> None:
+        meta, name = recorded.meta, recorded.name
+        if isinstance(meta["val"], torch.Tensor):
+            outputs = {recorded: _value(name, meta["val"])}
+        else:
+            outputs = {user: _value(f"{name}.{user.args[1]}", user.meta["val"], user.args[1]) for user in recorded.users}
+        self.values.update(outputs)
+        arguments = (recorded.args, dict(recorded.kwargs))
+        args, kwargs = map_values(arguments, lambda node: self._use(self.values[node], meta["backward"]), fx.Node)
+        leader = self.producers[args[5]] if recorded.target is ops.attention_backward else None
+        site = leader.random_site if leader else meta["site"]
+        values = tuple(outputs.values())
+        label = meta.get("label", "")
+        self._add(Node(name, "op", values, recorded.target, args, kwargs, meta["backward"], label, meta["line"], site, leader))
+
+    def add_exit(self, end: Exit) -> None:
+        value = self._use(self.values[end.node], end.backward)
+        leader = self.producers[self.values[end.source]] if end.source else None
+        name = f"{end.kind}{' in backward' * (end.backward and end.kind == 'update')}:{leader.name if leader else end.label}"
+        self._add(Node(name, end.kind, args=(value,), backward=end.backward, label=end.label, leader=leader))
+
+    def _use(self, value: Value, backward: bool) -> Value:
+        """Backward takes its views afresh, so that what forward keeps is always a tensor with its own memory."""
+        view = self.producers[value]
+        if not backward or view.backward or not view.is_view:
+            return value
+        if value not in self.repeated:
+            outputs = tuple(replace(output, name=f"again_{output.name}") for output in view.outputs)
+            self.repeated.update(zip(view.outputs, outputs, strict=True))
+            args = map_values(view.args, lambda viewed: self._use(viewed, True))
+            self._add(replace(view, name=f"again_{view.name}", outputs=outputs, args=args, backward=True, label=""))
+        return self.repeated[value]
+
+    def _add(self, node: Node) -> None:
+        self.nodes.append(node)
+        self.producers.update(dict.fromkeys(node.outputs, node))
+
+
+def _value(name: str, meta: torch.Tensor, position: Any = None) -> Value:
+    return Value(name, tuple(meta.shape), meta.dtype, position)

@@ -1,0 +1,203 @@
+"""Catches the calls that torch would otherwise lower differently on each device, or answer from a tensor's data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from autoplan import ops
+from autoplan.capture.traced import Traced, active_recorder, record
+from autoplan.graph import ANY_DEVICE
+from autoplan.ops.norms import wide_dtype
+from autoplan.torch_private import untraced
+
+
+class NeutralOps(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _CALL_MORE:
+            with self:
+                return redispatch_function(func, types, args, kwargs)
+        result = _REPLACEMENTS[func](*args, **kwargs) if func in _REPLACEMENTS else NotImplemented
+        return func(*args, **kwargs) if result is NotImplemented else result
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None)
+        return record(ops.linear, x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, weight = ctx.saved_tensors
+        # A model that differentiates inside its forward needs these to be differentiable in turn.
+        run: Any = (lambda op, *args: op(*args)) if torch.is_grad_enabled() else record
+        input_grad = None if weight is None else run(ops.linear_input_grad, grad, weight)
+        return input_grad, None if x is None else run(ops.linear_weight_grad, grad, x)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *settings: Any) -> Tensor:
+        out, lse = record(ops.attention, q, k, v, mask, *settings)
+        ctx.save_for_backward(q, k, v, out, lse, mask)
+        ctx.settings = settings
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        mask_grad = len(ctx.needs_input_grad) > 3 and ctx.needs_input_grad[3]
+        grads = record(ops.attention_backward, grad, *ctx.saved_tensors, *ctx.settings, mask_grad)
+        return (*grads, None, None, None, None)[:7]
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, rank: int, eps: float) -> Tensor:
+        out, rstd = record(ops.rms_norm, x, weight, rank, eps)
+        ctx.save_for_backward(x, rstd, weight)
+        ctx.rank = rank
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return *record(ops.rms_norm_backward, grad, *ctx.saved_tensors, ctx.rank), None, None
+
+
+class _MaskedScale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mask: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(mask)
+        ctx.scale = scale
+        return record(ops.masked_scale, x, mask, scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _MaskedScale.apply(grad, *ctx.saved_tensors, ctx.scale), None, None
+
+
+def _autocast(x: Any) -> Any:
+    """These replacements run above autocast, so they cast for themselves."""
+    eligible = x is not None and x.is_floating_point() and x.dtype != torch.float64
+    return x.to(torch.get_autocast_dtype("cpu")) if eligible and torch.is_autocast_enabled("cpu") else x
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if weight.ndim != 2 or input.ndim == 0 or not (input.numel() and weight.numel()) or weight.is_complex():
+        return NotImplemented
+    x, weight = _autocast(input), _autocast(weight)
+    if x.dtype != weight.dtype:
+        raise RuntimeError(f"a linear layer of type {weight.dtype} was given an input of type {x.dtype}")
+    out = _Linear.apply(x, weight)
+    return out if bias is None else out + _autocast(bias)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    q, k, v, mask = map(_autocast, (query, key, value, attn_mask))
+    rank = max(q.ndim, k.ndim, v.ndim)
+    q, k, v, mask = (x if x is None else x[(None,) * (max(rank, 4) - x.ndim)] for x in (q, k, v, mask))
+    batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+    heads = max(q.shape[-3], k.shape[-3])
+    kv_heads = max(k.shape[-3], v.shape[-3])
+    if heads % kv_heads or not (enable_gqa or kv_heads in (1, heads)):
+        raise RuntimeError(f"attention cannot share {kv_heads} key heads among {heads} query heads")
+    q, k, v = (x.expand(*batch, n, -1, -1).flatten(0, -4) for x, n in ((q, heads), (k, kv_heads), (v, kv_heads)))
+    if mask is not None and mask.ndim > 4:
+        mask = mask.expand(*batch, -1, -1, -1).flatten(0, -4)
+    if mask is not None and mask.is_floating_point():
+        mask = mask.to(q.dtype)
+    out = _Attention.apply(q, k, v, mask, bool(is_causal), scale, float(dropout_p))
+    return out.reshape((*batch, *out.shape[1:])[-rank:])
+
+
+def _rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Any:
+    if input.shape[-len(normalized_shape) :] != tuple(normalized_shape) or not input.is_floating_point():
+        return NotImplemented
+    eps = torch.finfo(wide_dtype(input.dtype)).eps if eps is None else eps
+    return _RmsNorm.apply(input, weight, len(normalized_shape), eps)
+
+
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, train: bool = True) -> Any:
+    if not (training and train and 0 < p < 1):
+        return NotImplemented
+    out = _MaskedScale.apply(input, record(ops.keep_mask, list(input.shape), 1 - p, device=ANY_DEVICE), 1 / (1 - p))
+    return input.copy_(out) if inplace else out
+
+
+def _one_hot(input: Tensor, num_classes: int = -1) -> Any:
+    return NotImplemented if num_classes < 0 else (input.unsqueeze(-1) == torch.arange(num_classes)).long()
+
+
+def _ctc_loss(log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any, **settings: Any) -> Any:
+    """Lengths decide the shapes inside, so they are read, and guarded, as numbers."""
+    frames, labels = (_real(Tensor.tolist)(torch.as_tensor(x).reshape(-1)) for x in (input_lengths, target_lengths))
+    reduction = settings.pop("reduction")
+    losses = F.ctc_loss(log_probs, targets, frames, labels, reduction="none", **settings)
+    if reduction == "mean":
+        return (losses / torch.tensor(labels).clamp(min=1)).mean()
+    return losses.sum() if reduction == "sum" else losses
+
+
+def _real(method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(tensor, Traced):
+            return NotImplemented
+        value = active_recorder.get().value_of(tensor)
+        with untraced():
+            return method(value, *args, **kwargs)
+
+    return call
+
+
+def _truth(tensor: Tensor) -> Any:
+    return NotImplemented if tensor.dtype == torch.bool else bool(tensor != 0)
+
+
+def _set_data(tensor: Tensor, new: Tensor) -> None:
+    if (tensor.shape, tensor.dtype) != (new.shape, new.dtype):
+        raise RuntimeError("assigning to .data must keep the shape and type; make a new tensor instead")
+    tensor.data.copy_(new.detach())
+
+
+def _dense(lookup: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda *args, **kwargs: lookup(*args, **{**kwargs, "sparse": False})
+
+
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    F.linear: _linear,
+    F.scaled_dot_product_attention: _attention,
+    F.rms_norm: _rms_norm,
+    torch.rms_norm: _rms_norm,
+    F.dropout: _dropout,
+    torch.dropout: _dropout,
+    F.one_hot: _one_hot,
+    F.ctc_loss: _ctc_loss,
+    F.embedding: _dense(F.embedding),
+    F.embedding_bag: _dense(F.embedding_bag),
+    Tensor.tolist: _real(Tensor.tolist),
+    Tensor.numpy: _real(Tensor.numpy),
+    Tensor.__array__: _real(Tensor.__array__),
+    Tensor.__bool__: _truth,
+    Tensor.cuda: lambda tensor, *_, **__: tensor,
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+}
+# Torch switches the mode off inside these, and they run attention or the model's own code.
+_CALL_MORE = {F.multi_head_attention_forward, torch.autograd.backward, torch.autograd.grad, Tensor.backward}

@@ -1,0 +1,268 @@
+"""Records each op that a model runs as a node of an FX graph, with no writes and no device."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import fx
+
+from autoplan import ops
+from autoplan.capture import guards
+from autoplan.capture.decompositions import DECOMPOSITIONS
+from autoplan.capture.inference import infer, to_meta
+from autoplan.capture.source_lines import current_line
+from autoplan.capture.traced import Alias, Traced, View
+from autoplan.errors import CaptureError
+from autoplan.graph import ANY_DEVICE, Source, map_values, target_name, tensors_in
+from autoplan.torch_private import (
+    TorchDispatchMode,
+    is_composite,
+    no_dispatch,
+    schema,
+    untraced,
+    without_torch_function,
+)
+
+aten = torch.ops.aten
+CPU = torch.device("cpu")
+# What a node's value depends on: parameters, random draws, or anything that differs between calls.
+_TAINTS = ("learned", "random", "varies")
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, assumed: Sequence[bool]) -> None:
+        """`assumed` gives the outcomes of the model's first checks on activations; the rest are guessed."""
+        super().__init__()
+        self.graph = fx.Graph()
+        self.backward = False
+        self.guards = guards.Guards()
+        self.checks: list[tuple[fx.Node, bool]] = []
+        self.sources: dict[fx.Node, Traced] = {}
+        self.examples: dict[fx.Node, torch.Tensor] = {}
+        self._assumed = assumed
+        self._constants: dict[int, Traced] = {}
+        self._known: dict[fx.Node, Any] = {}
+        self._draws: dict[tuple[int, Any], Any] = {}
+        self._inferred: dict[Any, Any] = {}
+
+    def source(self, kind: Source, label: str, example: torch.Tensor, varies: bool = True) -> Traced:
+        with untraced():
+            if example.layout != torch.strided or example.is_nested:
+                raise CaptureError(f"The {kind} {label!r} is sparse or nested. Only dense tensors can be planned.")
+            node = self.graph.placeholder(re.sub(r"\W", "_", f"{kind[0]}_{label}", flags=re.ASCII))
+            meta = torch.empty(example.shape, dtype=example.dtype, device="meta")
+            node.meta.update(val=meta, kind=kind, label=label, backward=self.backward)
+            node.meta.update(learned=kind in ("parameter", "tangent"), random=False, varies=varies)
+            self.examples[node] = example
+            self.sources[node] = Traced.of(Alias(node)).requires_grad_(example.requires_grad and kind != "tangent")
+        return self.sources[node]
+
+    def read(self, tensor: torch.Tensor) -> fx.Node:
+        return self._traced(tensor).alias.read(self.emit)
+
+    def record(self, target: Any, args: Any, kwargs: Any) -> Any:
+        made = self.emit(target, *map_values((args, kwargs), self.read, torch.Tensor))
+        return map_values(made, lambda node: Traced.of(Alias(node)), fx.Node)
+
+    def emit(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """Add a node. Returns it, or one node for each of its outputs."""
+        site = self._random_site(target, args)
+        if self.backward and site is not None and (site, target) in self._draws:
+            # Checkpointing has rewound the generator to repeat a draw. Use the first one, whatever its layout.
+            return self._draws[site, target]
+        node = self.graph.call_function(target, tuple(args), dict(kwargs))
+        node.meta.update({taint: any(n.meta[taint] for n in node.all_input_nodes) for taint in _TAINTS})
+        node.meta.update(backward=self.backward, line=current_line(), site=site)
+        if site is not None and _is_random(target, args):
+            node.meta.update(random=True, varies=True)
+        with untraced():
+            if _has_dynamic_shape(target):
+                result = self._evaluate(node, f"The shape of {target_name(target)}'s result")
+                self.guards.add(node, guards.shapes, result)
+                node.meta["val"] = map_values(result, to_meta, torch.Tensor)
+            else:
+                node.meta["val"] = infer(target, args, kwargs, self._inferred)
+        made = self._outputs(node)
+        if site is not None:
+            self._draws.setdefault((site, target), made)
+        return made
+
+    def value_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The real value of a tensor that the model's Python code looks at, and a guard that it stays so."""
+        node = self.read(tensor)
+        with untraced():
+            if (outcome := guards.foregone_outcome(node)) is not None:
+                return torch.full(tensor.shape, outcome)
+            if node.meta["learned"] and tensor.dtype == torch.bool and tensor.numel() == 1 and not self.backward:
+                asked = len(self.checks)
+                outcome = self._assumed[asked] if asked < len(self._assumed) else guards.likely_outcome(node)
+                self.checks.append((node, outcome))
+                return torch.full(tensor.shape, outcome)
+            value = self._evaluate(node, "A value that Python reads")
+            self.guards.add(node, guards.values, value)
+            return value
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with without_torch_function():
+            return self._dispatch(func, args, _without_device(func, kwargs or {}))
+
+    def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func is aten.lift_fresh.default:
+            return self.record(aten.clone.default, (self._traced(args[0], varies=False),), {})
+        if func is aten._local_scalar_dense.default:
+            return self.value_of(args[0]).item()
+        if func in (aten.detach.default, aten.alias.default):
+            return Traced.of(self._traced(args[0]).alias)
+        if func is aten.as_strided.default:
+            return self._as_strided(*args)
+        if func in DECOMPOSITIONS or is_composite(func):
+            with self, torch.no_grad():
+                result = DECOMPOSITIONS.get(func, func.decompose)(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if torch.Tag.inplace_view in func.tags:
+            return self._change_view(func, args, kwargs)
+        if schema(func).is_mutable:
+            return self._mutate(func, args, kwargs)
+        if func.is_view:
+            return self.view(func, args[0], *args[1:], *kwargs.values())
+        return self.record(func, args, kwargs)
+
+    def view(self, op: Any, tensor: torch.Tensor, *args: Any) -> Any:
+        parent = self._traced(tensor).alias
+        made = self.emit(op, (parent.read(self.emit), *args), {})
+        if isinstance(made, fx.Node):
+            return Traced.of(Alias(made, parent, View(op, args)))
+        return [Traced.of(Alias(node, parent, View(op, args, index))) for index, node in enumerate(made)]
+
+    def _as_strided(self, tensor: torch.Tensor, size: Any, stride: Any, offset: int | None = None) -> Traced:
+        root = self._traced(tensor).alias.root
+        memory = self.view(ops.restride, Traced.of(root), root.strides)
+        return self.view(aten.as_strided.default, memory, size, stride, tensor.storage_offset() if offset is None else offset)
+
+    def _change_view(self, func: Any, args: Any, kwargs: Any) -> torch.Tensor:
+        tensor, pure = args[0], _pure_variant(func)
+        if pure is None or not pure.is_view or not isinstance(tensor, Traced):
+            raise CaptureError(f"{func} at {current_line()} changes a tensor's storage. Make a new tensor instead.")
+        viewed = self._dispatch(pure, args, kwargs)
+        tensor.alias = viewed.alias
+        with no_dispatch():
+            tensor.as_strided_(viewed.shape, viewed.stride(), viewed.storage_offset())
+        return tensor
+
+    def _mutate(self, func: Any, args: Any, kwargs: Any) -> Any:
+        arguments = schema(func).arguments
+        named = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
+        written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write and a.name in named]
+        targets = tensors_in([named[name] for name in written])
+        if (pure := _pure_variant(func)) is not None and len(written) == 1:
+            news = tensors_in(self._dispatch(pure, args, {k: v for k, v in kwargs.items() if k not in written}))
+        else:
+            news = self.record(ops.mutated, (str(func), written), named)
+        for target, new in zip(targets, news, strict=False):
+            if new.shape != target.shape:
+                raise CaptureError(f"{func} at {current_line()} resizes the tensor it writes to. Use its result instead.")
+            if new.dtype != target.dtype:
+                new = self.record(aten._to_copy.default, (new,), {"dtype": target.dtype})
+            self._traced(target).alias.write(self.read(new), self.emit)
+        changed, fresh = iter(targets), iter(news[len(targets) :])
+        results = tuple(next(changed if result.alias_info else fresh) for result in schema(func).returns)
+        return results[0] if len(results) == 1 else results or None
+
+    def _traced(self, tensor: torch.Tensor, varies: bool = True) -> Traced:
+        if isinstance(tensor, Traced):
+            if tensor.alias.node.graph is not self.graph:
+                Traced.__torch_dispatch__(None, None)
+            return tensor
+        if id(tensor) not in self._constants:
+            if tensor.requires_grad:
+                raise CaptureError(
+                    f"{current_line() or 'Forward'} uses a tensor that needs a gradient, but reaches it through a "
+                    "list, closure or global. Register it on the model and read it from there, or pass it in."
+                )
+            self._constants[id(tensor)] = self.source("constant", str(len(self._constants)), tensor, varies)
+        return self._constants[id(tensor)]
+
+    def _outputs(self, node: fx.Node) -> Any:
+        result = node.meta["val"]
+        if isinstance(result, torch.Tensor):
+            return node
+        if not isinstance(result, (tuple, list)):
+            return result
+        outputs = list(result)
+        for index, item in enumerate(result):
+            if isinstance(item, torch.Tensor):
+                outputs[index] = self.graph.call_function(operator.getitem, (node, index))
+                outputs[index].meta.update(node.meta, val=item)
+        return outputs if isinstance(result, list) else tuple(outputs)
+
+    def _evaluate(self, node: fx.Node, what: str) -> Any:
+        where = current_line() or "an op of torch's"
+        if node.meta["learned"]:
+            raise CaptureError(
+                f"{what} at {where} depends on the parameters, so no one graph stands for every step. Keep it a "
+                "tensor of fixed shape (torch.where, a mask), or return it from forward and read it outside."
+            )
+        if node.meta["random"]:
+            raise CaptureError(
+                f"{what} at {where} is random, as in layer drop, so no one graph stands for every step. Set that "
+                "probability to 0, or compute both branches and choose with torch.where."
+            )
+        return guards.compute(node, self._example, CPU, self._known)
+
+    def _example(self, node: fx.Node) -> torch.Tensor:
+        example = self.examples[node]
+        # Ones are a mask with no padding, and valid as indices. A call with other values fails the guard.
+        return torch.ones(example.shape, dtype=example.dtype) if example.is_meta else example
+
+    def _random_site(self, target: Any, args: Any) -> int | None:
+        """A draw from the real generator names the site, so that code which rewinds the generator repeats it.
+
+        Users' ops get one too, since nothing says whether they draw.
+        """
+        if not _is_random(target, args) and getattr(target, "namespace", "aten") == "aten":
+            return None
+        with untraced():
+            return int(torch.randint(2**62, (), device=CPU))
+
+
+def _is_random(target: Any, args: Any) -> bool:
+    if target is ops.attention:
+        return bool(args[6] > 0)
+    return target in (ops.keep_mask, ops.mutated) or torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
+def _has_dynamic_shape(target: Any) -> bool:
+    # Masks are gone from indexing by now, and CTC's lengths are plain numbers.
+    fixed = (aten.index.Tensor, aten._ctc_loss.default)
+    return torch.Tag.dynamic_output_shape in getattr(target, "tags", ()) and target not in fixed
+
+
+def _without_device(func: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    if kwargs.get("generator") is not None:
+        raise CaptureError(
+            f"{func} at {current_line()} draws from its own generator, which ranks cannot share. Use the default one."
+        )
+    kwargs = {key: value for key, value in kwargs.items() if key not in ("pin_memory", "layout", "non_blocking")}
+    return {**kwargs, "device": ANY_DEVICE} if "device" in kwargs else kwargs
+
+
+@cache
+def _pure_variant(func: Any) -> Any:
+    """The overload that returns what `func` writes."""
+    if func.namespace != "aten":
+        return None
+
+    def types(op: Any) -> list[str]:
+        return [str(argument.type) for argument in schema(op).arguments if not argument.is_out]
+
+    name = func.overloadpacket.__name__
+    name = name.replace("__i", "__") if name.startswith("__") else name.removesuffix("_")
+    packets = [getattr(aten, option) for option in (f"{name}_functional", name) if hasattr(aten, option)]
+    overloads = [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
+    return next((op for op in overloads if not schema(op).is_mutable and types(op) == types(func)), None)

@@ -1,0 +1,73 @@
+"""Finds the line of the user's code behind an op or an error."""
+
+from __future__ import annotations
+
+import os
+import random
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, np.__path__[0] + os.sep)
+_OUTSIDE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_BUILT_IN_MODELS = os.path.join(_OUTSIDE, "models")
+
+
+def _is_users(path: str) -> bool:
+    ours = path.startswith(_OUTSIDE) and not path.startswith(_BUILT_IN_MODELS)
+    return not (ours or path.startswith(_LIBRARIES) or path == random.__file__ or path.endswith("contextlib.py"))
+
+
+def current_line() -> str:
+    """The innermost line of the model that is running, or "" if it is all torch's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not run_model.__code__:
+        if _is_users(frame.f_code.co_filename):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""
+
+
+def run_model(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Marks, on the stack, where the model's own frames begin."""
+    return function(*args, **kwargs)
+
+
+def line_of(error: BaseException) -> str:
+    line, trace = "", error.__traceback__
+    while trace is not None:
+        if _is_users(trace.tb_frame.f_code.co_filename):
+            line = f"{trace.tb_frame.f_code.co_filename}:{trace.tb_lineno}"
+        trace = trace.tb_next
+    return line
+
+
+def python_random_state() -> Any:
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2:]
+
+
+def first_line_drawing(run: Callable[[], Any]) -> str:
+    """Step through `run` to the first line of the user's that draws from Python's or NumPy's generator."""
+    before, lines = python_random_state(), [""]
+    previous = sys.gettrace()
+
+    def step(frame: FrameType, event: str, _: Any) -> Any:
+        if not _is_users(frame.f_code.co_filename):
+            return None
+        if python_random_state() != before:
+            sys.settrace(None)
+        else:
+            lines.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+        return step
+
+    sys.settrace(step)
+    try:
+        run()
+    finally:
+        sys.settrace(previous)
+    return lines[-1]

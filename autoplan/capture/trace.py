@@ -1,0 +1,210 @@
+"""Runs a model once on tensors with no data, forward and backward, and keeps what it did."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from autoplan.capture.guards import Guards
+from autoplan.capture.joint import Exit, build_graph
+from autoplan.capture.module_state import Snapshot, is_plain, read_state, refuse_hooks, stand_ins
+from autoplan.capture.neutral import NeutralOps
+from autoplan.capture.recorder import Recorder
+from autoplan.capture.source_lines import first_line_drawing, line_of, python_random_state, run_model
+from autoplan.capture.structure import Call, Skeleton, flatten, is_cache, unflatten
+from autoplan.capture.traced import Traced, active_recorder
+from autoplan.errors import CaptureError, Error
+from autoplan.graph import Graph, Result
+from autoplan.torch_private import neutral_kernels, without_dispatch_modes
+
+aten = torch.ops.aten
+# Outputs up to this size are always gathered, so that one rank alone may look at them.
+SMALL_OUTPUT_BYTES = 1 << 14
+ASSIGNED = "self."
+
+
+@dataclass(frozen=True)
+class Capture:
+    graph: Graph
+    guards: Guards
+    constants: dict[str, torch.Tensor]
+    outputs: Skeleton
+    # What forward assigns to its modules, as {(module name, attribute): value}.
+    assignments: Skeleton
+    differentiable: frozenset[str]
+    # The outputs whose gradients the backward takes.
+    backward_of: frozenset[str]
+    # The outcome assumed for each of the graph's checks on activations.
+    assumed: tuple[bool, ...]
+
+
+@dataclass(frozen=True)
+class Request:
+    """Which of a model's graphs to capture, beyond what the call itself says."""
+
+    # By default the loss, or every differentiable output if there is none.
+    backward_of: frozenset[str] | None = None
+    assumed: Sequence[bool] = ()
+    # Modules whose output becomes a node of its own, to be pinned.
+    marks: Collection[str] = ()
+
+
+def capture(model: nn.Module, forward: Callable[..., Any], call: Call, request: Request) -> Capture:
+    refuse_hooks(model)
+    before = python_random_state()
+    captured = _capture_some_branch(model, forward, call, request)
+    if python_random_state() != before:
+        line = first_line_drawing(lambda: _capture_some_branch(model, forward, call, request))
+        raise CaptureError(
+            f"{line} draws from Python's or NumPy's random generator, and one graph would freeze that draw. "
+            "Turn it off, draw with torch, or draw outside the model and pass the result in."
+        )
+    return captured
+
+
+def _capture_some_branch(model: nn.Module, forward: Callable[..., Any], call: Call, request: Request) -> Capture:
+    assumed = list(request.assumed)
+    while True:
+        recorder = Recorder(assumed)
+        try:
+            return _trace(recorder, model, forward, call, request)
+        except Exception as error:
+            # A guess that leads to the model's own `raise` was probably wrong.
+            if len(recorder.checks) > len(assumed):
+                assumed = [outcome for _, outcome in recorder.checks]
+                assumed[-1] = not assumed[-1]
+            elif isinstance(error, Error):
+                raise
+            else:
+                where = f" at {line}" if (line := line_of(error)) else ""
+                raise CaptureError(f"The model failed while traced{where}: {type(error).__name__}: {error}") from error
+
+
+def _trace(recorder: Recorder, model: nn.Module, forward: Callable[..., Any], call: Call, request: Request) -> Capture:
+    state = read_state(model)
+    traced = {id(tensor): recorder.source("parameter", name, tensor) for name, tensor in state.parameters.items()}
+    traced |= {id(tensor): recorder.source("buffer", name, tensor) for name, tensor in state.buffers.items()}
+    args, kwargs = call.arguments({name: recorder.source("input", name, x) for name, x in call.tensors.items()})
+    with stand_ins(model, traced), _marked(model, request.marks), _recording(recorder):
+        snapshot = Snapshot(model)
+        result = run_model(forward, *args, **kwargs)
+        returned, outputs = flatten(result, drop=lambda item: model.training and is_cache(item))
+        assigned, assignments = flatten({ASSIGNED[:-1]: _assignments(snapshot, recorder)})
+        tensors = returned | assigned
+        loss = _loss(returned)
+        exits = [Exit(_output_kind(name, x, loss, result), name, recorder.read(x)) for name, x in tensors.items()]
+        exits += [Exit("check", str(index), node) for index, (node, _) in enumerate(recorder.checks)]
+        versions = dict.fromkeys(recorder.sources, 0)
+        exits += _updates(recorder, versions)
+        differentiable = frozenset(name for name, x in tensors.items() if x.requires_grad and torch.is_grad_enabled())
+        usual = {loss} if loss in differentiable else {end.label for end in exits if end.kind == "output"}
+        backward_of = differentiable & (usual if request.backward_of is None else request.backward_of)
+        if backward_of:
+            exits += _backward(recorder, {name: x for name, x in tensors.items() if name in backward_of})
+            exits += _updates(recorder, versions)
+    constants = {node.meta["label"]: x for node, x in recorder.examples.items() if node.meta["kind"] == "constant"}
+    recorder.examples.clear()
+    assumed = tuple(outcome for _, outcome in recorder.checks)
+    graph = build_graph(recorder.graph, exits)
+    return Capture(graph, recorder.guards, constants, outputs, assignments, differentiable, backward_of, assumed)
+
+
+@contextmanager
+def _recording(recorder: Recorder) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(active_recorder.reset, active_recorder.set(recorder))
+        stack.enter_context(without_dispatch_modes())
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        torch.default_generator.manual_seed(0)
+        if torch.is_autocast_enabled("cuda"):
+            stack.enter_context(torch.autocast("cpu", torch.get_autocast_dtype("cuda")))
+        stack.callback(torch.clear_autocast_cache)
+        for context in (neutral_kernels(), NeutralOps(), recorder):
+            stack.enter_context(context)
+        yield
+
+
+def _backward(recorder: Recorder, outputs: dict[str, torch.Tensor]) -> list[Exit]:
+    recorder.backward = True
+    tangents = [recorder.source("tangent", name, output) for name, output in outputs.items()]
+    with torch.autocast("cpu", enabled=False):
+        run_model(torch.autograd.backward, list(outputs.values()), tangents)
+    return [
+        Exit("gradient", node.meta["label"], recorder.read(source.grad), True, node)
+        for node, source in list(recorder.sources.items())
+        if source.requires_grad and source.grad is not None
+    ]
+
+
+def _updates(recorder: Recorder, versions: dict[fx.Node, int]) -> list[Exit]:
+    """An exit for each source that has been written since `versions`, which is brought up to date."""
+    written = {
+        node: source
+        for node, source in recorder.sources.items()
+        if source.alias.version != versions.get(node, 0) and node.meta["kind"] != "tangent"
+    }
+    versions.update({node: source.alias.version for node, source in written.items()})
+    return [Exit("update", node.meta["label"], recorder.read(x), recorder.backward, node) for node, x in written.items()]
+
+
+def _loss(outputs: dict[str, torch.Tensor]) -> str | None:
+    scalars = [name for name, x in outputs.items() if x.numel() == 1 and x.is_floating_point()]
+    return min(scalars, key=lambda name: (not outputs[name].requires_grad, name != "loss"), default=None)
+
+
+def _output_kind(name: str, tensor: torch.Tensor, loss: str | None, result: Any) -> Result:
+    in_cache = isinstance(result, dict) and is_cache(result.get(name.partition(".")[0]))
+    aside = loss is not None or in_cache or name.startswith(ASSIGNED)
+    return "lazy output" if aside and tensor.numel() * tensor.element_size() > SMALL_OUTPUT_BYTES else "output"
+
+
+def _assignments(snapshot: Snapshot, recorder: Recorder) -> dict[tuple[str, str], Any]:
+    """What forward assigned and each step must assign too. Memos of constants and of parameters are dropped."""
+
+    def is_news(item: Any) -> bool:
+        nodes = [recorder.read(x) for x in flatten(item)[0].values() if isinstance(x, Traced)]
+        return any(node.meta["varies"] and node.meta.get("kind") != "parameter" for node in nodes)
+
+    if kept := [name for name, item in snapshot.filled().items() if is_news(item)]:
+        raise CaptureError(
+            f"Forward adds tensors to {', '.join(kept)}, which would happen once, while tracing, and not on each "
+            "step. Return them, or assign them to an attribute."
+        )
+    return {
+        place: item
+        for place, item in snapshot.assigned().items()
+        if is_plain(item) or is_news(item) or (isinstance(item, torch.Tensor) and item.is_leaf and not item.requires_grad)
+    }
+
+
+@contextmanager
+def _marked(model: nn.Module, names: Collection[str]) -> Iterator[None]:
+    def mark(name: str, output: Any) -> Any:
+        tensors, skeleton = flatten(output)
+        recorder, first = active_recorder.get(), next(iter(tensors), None)
+        if first is None or recorder.backward:
+            return output
+        tensors[first] = _Mark.apply(tensors[first])
+        recorder.read(tensors[first]).meta["label"] = name
+        return unflatten(skeleton, tensors)
+
+    with ExitStack() as stack:
+        for name in names:
+            hook = model.get_submodule(name).register_forward_hook(lambda _, __, output, name=name: mark(name, output))
+            stack.callback(hook.remove)
+        yield
+
+
+class _Mark(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        return active_recorder.get().record(aten.alias.default, (x,), {})
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
+        return grad

@@ -1,0 +1,103 @@
+"""The tensors that the model sees while it is traced, and how those that share memory stay in step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from autoplan import ops
+from autoplan.errors import CaptureError
+from autoplan.torch_private import no_torch_function, wrapper_tensor
+
+aten = torch.ops.aten
+Emit = Callable[..., Any]
+active_recorder: ContextVar[Any] = ContextVar("active_recorder")
+
+
+class Traced(torch.Tensor):
+    """A tensor with no data.
+
+    It claims to be on the CPU, whatever the model's device: on the meta device, torch drops the values
+    of constants such as a list of indices, and ignores autocast.
+    """
+
+    alias: Alias
+    __torch_function__ = no_torch_function
+
+    @staticmethod
+    def of(alias: Alias) -> Traced:
+        meta = alias.node.meta["val"]
+        layout = {"strides": meta.stride(), "storage_offset": meta.storage_offset()}
+        tensor = wrapper_tensor(Traced, meta.shape, meta.dtype, "cpu", **layout)
+        tensor.alias = alias
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise CaptureError(
+            "A tensor from tracing was used afterwards: forward kept it outside the model, in a global or a "
+            "closure. Return it from forward instead."
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Traced({self.alias.node.name}, {list(self.shape)}, {self.dtype})"
+
+
+def record(target: Any, *args: Any, **kwargs: Any) -> Any:
+    """Add one op to the graph, exactly as given."""
+    return active_recorder.get().record(target, args, kwargs)
+
+
+@dataclass(frozen=True)
+class View:
+    """How an alias comes from its parent: one output of `op(parent, *args)`."""
+
+    op: Any
+    args: tuple[Any, ...]
+    output: int | None = None
+
+
+class Alias:
+    """The graph has no writes. A write gives the root of a family of views a new node, and they catch up when read."""
+
+    def __init__(self, node: fx.Node, parent: Alias | None = None, view: View | None = None) -> None:
+        self.node, self.parent, self.view = node, parent, view
+        self.root: Alias = parent.root if parent else self
+        self.version: int = parent.root.version if parent else 0
+        self.strides = list(node.meta["val"].stride())
+
+    def read(self, emit: Emit) -> fx.Node:
+        if self.parent and self.view and self.version != self.root.version:
+            made = emit(self.view.op, (self.parent.read(emit), *self.view.args), {})
+            self.node = made if self.view.output is None else made[self.view.output]
+            self.version = self.root.version
+        return self.node
+
+    def write(self, new: fx.Node, emit: Emit) -> None:
+        if self.parent and self.view:
+            self.parent.write(emit(*_write_back(self.view, self.parent.read(emit), new), {}), emit)
+        else:
+            self.version += 1
+        self.node, self.version = new, self.root.version
+
+
+def _write_back(view: View, parent: fx.Node, new: fx.Node) -> tuple[Any, tuple[Any, ...]]:
+    """The op that gives the parent's value once the view holds `new`."""
+    shape = list(parent.meta["val"].shape)
+    if view.op in (aten.reshape.default, aten.expand.default):
+        return aten.reshape.default, (new, shape)
+    if view.op is aten.permute.default:
+        return aten.permute.default, (new, [view.args[0].index(dim) for dim in range(len(shape))])
+    if view.op is aten.slice.Tensor:
+        return aten.slice_scatter.default, (parent, new, *view.args)
+    if view.op is aten.split_with_sizes.default and view.output is not None:
+        sizes, dim = view.args
+        return aten.slice_scatter.default, (parent, new, dim, sum(sizes[: view.output]), sum(sizes[: view.output + 1]))
+    if view.op is ops.restride:
+        return aten.as_strided.default, (new, shape, view.args[0], 0)
+    return ops.write_view, (parent, new, str(view.op), list(view.args))

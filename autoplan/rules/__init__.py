@@ -1,0 +1,20 @@
+"""How each op may be split, as data, and the one function that turns a rule into strategies."""
+
+from autoplan.rules import indexing, layers, pointwise, reductions, shapes  # noqa: F401
+from autoplan.rules.checker import check_rule
+from autoplan.rules.registry import register_rule, rule_of
+from autoplan.rules.rule import Rule, unsplittable
+from autoplan.rules.strategies import Cut, Part, Strategy, apply_roles, strategies_of
+
+__all__ = [
+    "Cut",
+    "Part",
+    "Rule",
+    "Strategy",
+    "apply_roles",
+    "check_rule",
+    "register_rule",
+    "rule_of",
+    "strategies_of",
+    "unsplittable",
+]

@@ -1,0 +1,129 @@
+"""Proves a rule without processes: cut the inputs, run the op on each piece, and compare with the whole."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from autoplan.errors import RuleError
+from autoplan.graph import Node, Value, map_values, on_device
+from autoplan.layout import MAX, SUM, Layout, Shape, chunk_of, splits_of
+from autoplan.layout_text import format_layout
+from autoplan.rules.local import idle_outputs, local_args, piece_of
+from autoplan.rules.registry import as_overload, rule_of
+from autoplan.rules.rule import Rule, bind
+from autoplan.rules.strategies import Strategy, strategies_of
+
+MESHES = ((2,), (3,), (2, 2))
+
+
+def check_rule(
+    op: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    rule: str | None = None,
+    meshes: Sequence[Shape] = MESHES,
+) -> int:
+    """Prove every strategy of an op's rule on sample arguments, or raise RuleError. Returns how many there were.
+
+    `rule` is checked in place of the registered one. Sizes that 2 and 3 do not divide make the best samples.
+    """
+    op, tensors = as_overload(op), {}
+
+    def as_value(tensor: torch.Tensor, position: int | None = None) -> Value:
+        value = Value(f"t{len(tensors)}", tuple(tensor.shape), tensor.dtype, position)
+        tensors[value] = tensor.detach()
+        return value
+
+    arguments = map_values((tuple(args), dict(kwargs or {})), as_value, torch.Tensor)
+    result = op(*args, **(kwargs or {}))
+    listed = enumerate(result) if isinstance(result, (tuple, list)) else [(None, result)]
+    outputs = tuple(as_value(item, position) for position, item in listed if isinstance(item, torch.Tensor))
+    node = Node("sample", "op", outputs, op, *arguments)
+    bound = bind(node, rule) if rule is not None else rule_of(node)
+    if bound is None:
+        raise RuleError(f"{node.op_name} has no rule. Give one with register_rule.")
+    if not bound.sizes:
+        raise RuleError(f"The rule splits nothing of this sample of {node.op_name}. Use sizes above one.")
+    return sum(check_node(node, bound, tensors, tuple(mesh)) for mesh in meshes)
+
+
+def check_node(node: Node, rule: Rule, tensors: Mapping[Value, torch.Tensor], mesh: Shape) -> int:
+    """`tensors` holds the node's whole inputs, and the outputs that they give."""
+    # Inner parts of a factor, as a view further on may ask for.
+    parts = {name: [(n, size // n) for n in (2, 3) if size % n == 0 and size > n] for name, size in rule.sizes.items()}
+    strategies = strategies_of(node, rule, mesh, parts)
+    for strategy in strategies:
+        try:
+            _check_strategy(node, rule, strategy, tensors, mesh)
+        except Exception as error:
+            sides = (zip(node.inputs, strategy.inputs, strict=True), zip(node.outputs, strategy.outputs, strict=True))
+            text = " -> ".join("; ".join(",".join(format_layout(x, v.shape, mesh)) for v, x in side) for side in sides)
+            raise RuleError(f"The rule of {node.op_name} is wrong on a mesh of {mesh}, for {text}: {error}") from error
+    return len(strategies)
+
+
+def _check_strategy(node: Node, rule: Rule, strategy: Strategy, tensors: Mapping[Value, Any], mesh: Shape) -> None:
+    results = {}
+    for coordinate in itertools.product(*map(range, mesh)):
+        inputs = [_share(tensors[v], layout, mesh, coordinate) for v, layout in zip(node.inputs, strategy.inputs, strict=True)]
+        results[coordinate] = _run_piece(node, rule, strategy, inputs, mesh, coordinate)
+    for index, (value, layout) in enumerate(zip(node.outputs, strategy.outputs, strict=True)):
+        split_axes = [axis for axis, placement in enumerate(layout) if placement not in (SUM, MAX)]
+        for coordinate in results:
+            peers = [results[c][index] for c in results if all(c[axis] == coordinate[axis] for axis in split_axes)]
+            got = peers[0] if len(peers) == 1 else torch.stack(peers).amax(0) if MAX in layout else sum(peers)
+            want = cut(tensors[value], layout, mesh, coordinate)
+            if got.shape != want.shape:
+                raise ValueError(f"output {index} has shape {list(got.shape)} on a rank, not {list(want.shape)}")
+            if node.random_site is None:
+                torch.testing.assert_close(got, want, equal_nan=True, **_tolerance(tensors[value]))
+
+
+def _run_piece(node: Node, rule: Rule, strategy: Strategy, inputs: list[Any], mesh: Shape, at: Shape) -> list[Any]:
+    piece = piece_of(node, strategy, mesh, at)
+    if (fills := idle_outputs(node, strategy, piece)) is not None:
+        return [torch.full(s, fill, dtype=v.dtype) for v, s, fill in zip(node.outputs, piece.outputs, fills, strict=True)]
+    remaining = iter(inputs)
+    arguments = on_device((local_args(node, rule, piece), node.kwargs), inputs[0].device if inputs else torch.device("cpu"))
+    args, kwargs = map_values(arguments, lambda _: next(remaining))
+    result = node.target(*args, **kwargs)
+    return [result if value.position is None else result[value.position] for value in node.outputs]
+
+
+def cut(tensor: torch.Tensor, layout: Layout, mesh: Shape, coordinate: Shape) -> torch.Tensor:
+    """One rank's piece, found index by index so as to share no code with the collectives."""
+    for dim, length in enumerate(tensor.shape):
+        kept = torch.ones(length, dtype=torch.bool)
+        low = size = 0
+        for split, axis in splits_of(layout):
+            if split.dim == dim:
+                low, size = (low, size) if split.depth else (0, split.size)
+                start, size = chunk_of(size, mesh[axis], coordinate[axis])
+                low += start
+                digit = torch.arange(length) // (length // (split.outer * split.size)) % split.size
+                kept &= (digit >= low) & (digit < low + size)
+        tensor = tensor.index_select(dim, kept.nonzero().flatten().to(tensor.device))
+    return tensor
+
+
+def _share(tensor: torch.Tensor, layout: Layout, mesh: Shape, coordinate: Shape) -> torch.Tensor:
+    """A piece, and of a pending sum a term that is no mere multiple of it."""
+    for axis, placement in enumerate(layout):
+        if placement == SUM:
+            noise = torch.randint(-2, 3, (mesh[axis] - 1, *tensor.shape), generator=torch.Generator().manual_seed(axis))
+            noise = noise.to(tensor)
+            tensor = noise[coordinate[axis] - 1] if coordinate[axis] else tensor - noise.sum(0, dtype=tensor.dtype)
+    return cut(tensor, layout, mesh, coordinate)
+
+
+def _tolerance(whole: torch.Tensor) -> dict[str, Any]:
+    if not whole.is_floating_point() or whole.numel() == 0:
+        return {}
+    relative = math.sqrt(torch.finfo(whole.dtype).eps) / 4
+    return {"rtol": relative, "atol": relative * (float(whole.nan_to_num(0, 0, 0).abs().max()) or 1.0)}

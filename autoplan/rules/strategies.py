@@ -1,0 +1,101 @@
+"""Expands a rule over a mesh of any rank, into every valid strategy of a node."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from autoplan.graph import Node
+from autoplan.layout import SUM, Layout, Placement, R, Shape, Split, is_consistent, is_even, split_in_turn
+from autoplan.rules.rule import Factor, Rule
+
+# Part of a factor, seen as (outer, size, rest): the sequence within a flattened batch, say.
+Part = tuple[int, int]
+
+
+class Cut(NamedTuple):
+    factor: str
+    split: Split
+
+
+# What one mesh axis does to a node: nothing, carry the pending sum of one of its linear sets, or cut a factor.
+Role = None | int | Cut
+
+
+@dataclass(frozen=True)
+class Strategy:
+    inputs: tuple[Layout, ...]
+    outputs: tuple[Layout, ...]
+    roles: tuple[Role, ...] = field(default=(), compare=False)
+
+
+def strategies_of(
+    node: Node, rule: Rule, mesh: Shape, parts: Mapping[str, Collection[Part]] | None = None
+) -> list[Strategy]:
+    """The replicated strategy comes first. `parts` names the parts of factors that are worth splitting alone."""
+    picks: list[None | int | tuple[str, Part]] = [None]
+    if all(value.dtype.is_floating_point for value in node.outputs):
+        linear = enumerate(rule.linear)
+        picks += [index for index, inputs in linear if all(node.inputs[i].dtype.is_floating_point for i in inputs)]
+    for factor, size in rule.sizes.items():
+        inner = () if factor == rule.unbroken else (parts or {}).get(factor, ())
+        picks += [(factor, part) for part in dict.fromkeys([(1, size), *sorted(inner)])]
+    found: dict[tuple[Role, ...], None] = {}
+    for picked in itertools.product(*(picks if ranks > 1 else [None] for ranks in mesh)):
+        found.update(dict.fromkeys(_roles(picked, rule, mesh)))
+    strategies = dict.fromkeys(apply_roles(rule, roles) for roles in found)
+    return [strategy for strategy in strategies if _can_reduce(node, strategy)]
+
+
+def apply_roles(rule: Rule, roles: tuple[Role, ...]) -> Strategy:
+    def place(role: Role, factors: Mapping[str, Factor], index: int | None) -> Placement:
+        """`index` is an input's, or None for an output."""
+        if isinstance(role, Cut):
+            if role.factor in factors:
+                dim, outer = factors[role.factor]
+                return Split(dim, outer * role.split.outer, role.split.size, role.split.depth)
+            summed = index is None or (index == rule.addend and role.factor not in rule.outputs[0])
+            return rule.reduction if summed else R
+        return SUM if role is not None and (index is None or index in rule.linear[role]) else R
+
+    inputs = tuple(tuple(place(role, factors, i) for role in roles) for i, factors in enumerate(rule.inputs))
+    return Strategy(inputs, tuple(tuple(place(role, factors, None) for role in roles) for factors in rule.outputs), roles)
+
+
+def _roles(picked: Sequence[None | int | tuple[str, Part]], rule: Rule, mesh: Shape) -> Iterator[tuple[Role, ...]]:
+    """Axes that pick the same part cut it in turn, in every order."""
+    groups = defaultdict(list)
+    for axis, pick in enumerate(picked):
+        if isinstance(pick, tuple):
+            groups[pick].append(axis)
+    for orders in itertools.product(*map(itertools.permutations, groups.values())):
+        roles: list[Role] = [None if isinstance(pick, tuple) else pick for pick in picked]
+        for (factor, (outer, size)), axes in zip(groups, orders, strict=True):
+            for axis, split in zip(axes, split_in_turn(0, outer, size, [mesh[a] for a in axes]), strict=True):
+                roles[axis] = Cut(factor, split)
+        if all(_holds(factor, roles, rule, mesh) for factor, _ in groups):
+            yield tuple(roles)
+
+
+def _holds(factor: str, roles: Sequence[Role], rule: Rule, mesh: Shape) -> bool:
+    layout = tuple(role.split if isinstance(role, Cut) and role.factor == factor else R for role in roles)
+    for split, ranks in zip(layout, mesh, strict=True):
+        if not isinstance(split, Split) or is_even(split, ranks):
+            continue
+        if split.size == 1:
+            return False
+        # 48 heads over 32 ranks would idle a quarter of them. Views and attention do not carry such a split.
+        merged = factor in rule.compound or split.outer * split.size != rule.sizes[factor]
+        if merged and -(-split.size // ranks) * (ranks - 1) >= split.size:
+            return False
+    return is_consistent(layout)
+
+
+def _can_reduce(node: Node, strategy: Strategy) -> bool:
+    operands = zip(node.inputs + node.outputs, strategy.inputs + strategy.outputs, strict=True)
+    return not any(SUM in layout and value.dtype in (torch.bool, torch.int16) for value, layout in operands)

@@ -1,0 +1,107 @@
+"""Every private name of torch that autoplan uses, so that a new release of torch breaks one file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+from torch.utils import _pytree as pytree
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["OpOverload", "OpOverloadPacket", "StridedShard", "TorchDispatchMode", "no_dispatch", "pytree"]
+
+T = TypeVar("T", bound=torch.Tensor)
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+without_torch_function = torch._C.DisableTorchFunction
+without_dispatch_modes = _disable_current_modes
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    with _disable_current_modes(), without_torch_function(), torch._C._DisableAutocast():
+        yield
+
+
+@contextmanager
+def neutral_kernels() -> Iterator[None]:
+    """Keep composite ops from choosing CPU kernels, and backward from depending on strides."""
+    enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        with torch.autograd._force_original_view_tracking(True):
+            yield
+    finally:
+        torch._C._set_mkldnn_enabled(enabled)
+
+
+def without_autocast() -> Any:
+    return torch._C._DisableAutocast()
+
+
+def wrapper_tensor(cls: type[T], shape: Any, dtype: torch.dtype, device: Any, **layout: Any) -> T:
+    """A tensor of class `cls` with no data."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device, **layout)
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+@cache
+def is_composite(op: OpOverload) -> bool:
+    """Whether the op is only a sequence of other ops."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return has_kernel(op.name(), "CompositeImplicitAutograd") and not has_kernel(op.name(), "CPU")
+
+
+def decomposition(op: OpOverload) -> Callable[..., Any]:
+    return decomposition_table[op]
+
+
+def local_tensor(tensor: DTensor) -> torch.Tensor:
+    return tensor._local_tensor
+
+
+def dtensor_like(like: DTensor, local: torch.Tensor) -> DTensor:
+    """Wrap a piece in another DTensor's layout, without the cost of `from_local`."""
+    return DTensor(local, like._spec, requires_grad=False)  # type: ignore[call-arg]
+
+
+def take_layout(tensor: DTensor, moved: DTensor) -> None:
+    """Give a DTensor another's piece and layout, while optimizers keep their reference to it."""
+    tensor._local_tensor, tensor._spec = moved._local_tensor, moved._spec
+
+
+def release_saved_tensors(context: Any) -> None:
+    """Let backward free each saved tensor at its last use, unless the graph is retained."""
+    context.maybe_clear_saved_tensors()
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def module_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """A module's own parameters, buffers and other attributes, as the dicts that hold them."""
+    return module._parameters, module._buffers, vars(module)
+
+
+def module_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    tables = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
+    return [hook for table in tables for hook in table.values()]
+
+
+def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        target.register_post_accumulate_grad_hook(hook)

@@ -1,0 +1,54 @@
+"""Scores a selection without the ILP, so that no answer rests on the solver's own arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import networkx as nx
+
+from solver.problem import Capacity, Network, NoSelectionError, Problem, Score, Selection
+
+
+def evaluate(problem: Problem, selection: Selection) -> Score:
+    cost = sum(costs[option] for costs, option in zip(problem.choices, selection.options, strict=True))
+    for network, arcs in zip(problem.networks, selection.arcs, strict=True):
+        route(network, selection.options, arcs)
+        cost += sum(network.costs[arc] for arc in arcs)
+    excess = [usage(capacity, selection) - capacity.limit for capacity in problem.capacities]
+    return Score(max([0.0, *excess]), cost)
+
+
+def usage(capacity: Capacity, selection: Selection) -> float:
+    by_options = sum(amounts[selection.options[choice]] for choice, amounts in capacity.options.items())
+    return by_options + sum(amounts[arc] for index, amounts in capacity.arcs.items() for arc in selection.arcs[index])
+
+
+def route(network: Network, options: Sequence[int], allowed: Iterable[int]) -> frozenset[int]:
+    """A tree of allowed arcs that reaches every sink, grown by cheapest paths."""
+    reached = {port.states[options[port.choice]] for port in network.sources}
+    needed = {port.states[options[port.choice]] for port in network.sinks} - reached
+    if not needed:
+        return frozenset()
+    graph = nx.DiGraph()
+    graph.add_nodes_from(reached | needed)
+    for arc in sorted(allowed, key=network.costs.__getitem__, reverse=True):
+        graph.add_edge(*network.arcs[arc], weight=network.costs[arc], arc=arc)
+    used = set()
+    for state in sorted(needed):
+        try:
+            _, path = nx.multi_source_dijkstra(graph, reached, state)
+        except nx.NetworkXNoPath:
+            raise NoSelectionError(f"No arcs lead to state {state}.") from None
+        used.update(graph.edges[edge]["arc"] for edge in nx.utils.pairwise(path))
+        reached.update(path)
+    return frozenset(used)
+
+
+def connect(problem: Problem, options: Sequence[int]) -> Selection:
+    """Complete a choice of options with cheap arcs, heedless of the capacities."""
+    return Selection(tuple(options), tuple(route(net, options, range(len(net.arcs))) for net in problem.networks))
+
+
+def cheapest_options(problem: Problem) -> float:
+    """A lower bound that needs no LP."""
+    return sum(min(costs) for costs in problem.choices)
