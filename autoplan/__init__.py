@@ -1,0 +1,76 @@
+"""An automatic parallelization planner for PyTorch. Start reading at `autoplan/api.py`."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from autoplan.errors import (
+    CaptureError,
+    DoesNotFitError,
+    Error,
+    InputError,
+    Notice,
+    PlanMismatchError,
+    RuleError,
+    RunError,
+)
+
+if TYPE_CHECKING:
+    from autoplan.api import get_plan, make_plan, parallelize, step
+    from autoplan.plan import Plan
+    from autoplan.rules import check_rule, register_rule
+    from autoplan.verification import Verification, verify
+
+__all__ = [
+    "CaptureError",
+    "DoesNotFitError",
+    "Error",
+    "InputError",
+    "Notice",
+    "Plan",
+    "PlanMismatchError",
+    "RuleError",
+    "RunError",
+    "Verification",
+    "check_rule",
+    "get_plan",
+    "make_plan",
+    "parallelize",
+    "register_rule",
+    "step",
+    "verify",
+]
+
+# Imported at first use, so that reading a plan or asking for help does not wait for torch.
+_HOMES = {
+    **dict.fromkeys(("get_plan", "make_plan", "parallelize", "step"), "api"),
+    **dict.fromkeys(("check_rule", "register_rule"), "rules"),
+    **dict.fromkeys(("Verification", "verify"), "verification"),
+    "Plan": "plan",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'autoplan' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"autoplan.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def _refuse_shadowing() -> None:
+    """Two of our packages have names that a user's own file may well have too."""
+    for name in ("solver", "cost_models"):
+        found = importlib.util.find_spec(name)
+        ours = Path(__file__).resolve().parent.parent / name / "__init__.py"
+        if found is not None and (found.origin is None or Path(found.origin).resolve() != ours):
+            where = found.origin or next(iter(found.submodule_search_locations or ()), name)
+            raise Error(f"{where} hides autoplan's own {name!r} package. Rename it.")
+
+
+_refuse_shadowing()

@@ -6,9 +6,7 @@ Each split names its place in the *whole* dimension, so it means the same whatev
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Final, Literal, NamedTuple
 
@@ -174,17 +172,3 @@ def is_storable(shape: Shape, layout: Layout, mesh: Shape) -> bool:
         if axes != sorted(axes) and not (even and axes[1:] == sorted(axes[1:]) and axes[0] == max(axes)):
             return False
     return True
-
-
-def storable_layouts(shape: Shape, mesh: Shape) -> Iterator[Layout]:
-    """Every layout of a parameter that cuts no single element further, the replicated one first."""
-    dims = [dim for dim, size in enumerate(shape) if size > 1 and math.prod(shape)]
-    for picks in itertools.product(*([None, *dims] if ranks > 1 else [None] for ranks in mesh)):
-        groups = {dim: [axis for axis, pick in enumerate(picks) if pick == dim] for dim in dims}
-        for orders in itertools.product(*map(itertools.permutations, groups.values())):
-            layout = list(replicated(mesh))
-            for dim, axes in zip(groups, orders, strict=True):
-                for axis, split in zip(axes, split_in_turn(dim, 1, shape[dim], [mesh[a] for a in axes]), strict=True):
-                    layout[axis] = split
-            if all(split.size > 1 for split, _ in splits_of(tuple(layout))) and is_storable(shape, tuple(layout), mesh):
-                yield tuple(layout)

@@ -1,6 +1,6 @@
 """Numbers in, choices out: the ILP behind a plan. It knows nothing of tensors."""
 
-from solver.evaluate import cheapest_options, connect, evaluate, usage
+from solver.evaluate import cheapest_options, evaluate, route, usage
 from solver.problem import Capacity, Network, NoSelectionError, Port, Problem, Score, Selection, Solution, relative_gap
 from solver.solve import solve
 
@@ -14,9 +14,9 @@ __all__ = [
     "Selection",
     "Solution",
     "cheapest_options",
-    "connect",
     "evaluate",
     "relative_gap",
+    "route",
     "solve",
     "usage",
 ]

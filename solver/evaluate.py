@@ -44,11 +44,6 @@ def route(network: Network, options: Sequence[int], allowed: Iterable[int]) -> f
     return frozenset(used)
 
 
-def connect(problem: Problem, options: Sequence[int]) -> Selection:
-    """Complete a choice of options with cheap arcs, heedless of the capacities."""
-    return Selection(tuple(options), tuple(route(net, options, range(len(net.arcs))) for net in problem.networks))
-
-
 def cheapest_options(problem: Problem) -> float:
     """A lower bound that needs no LP."""
     return sum(min(costs) for costs in problem.choices)

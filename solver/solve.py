@@ -10,13 +10,18 @@ from solver.ilp import Ilp, Run
 from solver.problem import NoSelectionError, Problem, Score, Selection, Solution, Status, relative_gap
 
 
-def solve(problem: Problem, start: Selection | None = None, time_limit: float = math.inf, gap: float = 0.0) -> Solution:
-    """The answer is never worse than `start`. Without one, the search outlasts its limit until it has an answer."""
+def solve(
+    problem: Problem, start: Selection | None = None, time_limit: float = math.inf, gap: float = 0.0, prove: bool = True
+) -> Solution:
+    """The answer is never worse than `start`. Without one, the search outlasts its limit until it has an answer.
+
+    Unless `prove`, it stops after the small ILP.
+    """
     search = _Search(problem, time.monotonic() + time_limit, gap)
     if start is not None:
         search.offer(start)
     if search.best is None or not (search.is_proven or search.seconds_left <= 0):
-        search.run()
+        search.run(prove)
     return search.solution()
 
 
@@ -44,7 +49,7 @@ class _Search:
         if score < self.score:
             self.best, self.score = selection, score
 
-    def run(self) -> None:
+    def run(self, prove: bool) -> None:
         typical = self.score.cost if self.best else sum(sum(costs) / len(costs) for costs in self.problem.choices)
         ilp = Ilp(self.problem, typical, self.score.cost if self.fits else math.inf)
         if self.fits:
@@ -61,7 +66,7 @@ class _Search:
             self._take(ilp, ilp.branch(math.inf, self.gap))
         if self.best is None:
             raise NoSelectionError("No choice of options can be joined by the arcs.")
-        if self.is_proven or self.seconds_left <= 0:
+        if self.is_proven or self.seconds_left <= 0 or not prove:
             return
         ilp.forbid_overshoot()
         whole = ilp.branch(self.seconds_left, self.gap, ilp.encode(self.best) if self.fits else None)

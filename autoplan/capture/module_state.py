@@ -18,7 +18,7 @@ from autoplan.torch_private import module_hooks, module_tables
 _TORCH_ATTRIBUTES = frozenset(vars(nn.Module())) - {"training"}
 _PLAIN = (bool, int, float, str, type(None))
 # These libraries' hooks only compute, so tracing them once is the same as running them on each step.
-_TRACEABLE_HOOKS = ("torch.nn.utils.", "transformers.", "autoplan.")
+_TRACEABLE_HOOKS = ("torch.nn.utils.", "transformers.")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def read_state(model: nn.Module) -> ModuleState:
     first_names: dict[int, str] = {}
     for prefix, module in model.named_modules():
         parameters, buffers, attributes = module_tables(module)
-        state.key.append((prefix, type(module), module is model or len(module_hooks(module))))
+        state.key.append((prefix, type(module), module is model or len(_foreign_hooks(module))))
         for table in (parameters, buffers, attributes):
             for key, item in table.items():
                 if isinstance(item, torch.Tensor):
@@ -58,13 +58,21 @@ def is_plain(item: Any) -> bool:
     return isinstance(item, _PLAIN) or (type(item) in (tuple, list) and all(isinstance(x, _PLAIN) for x in item))
 
 
+def _home(hook: Any) -> str:
+    return str(getattr(getattr(hook, "func", hook), "__module__", ""))
+
+
+def _foreign_hooks(module: nn.Module) -> list[Any]:
+    return [hook for hook in module_hooks(module) if not _home(hook).startswith("autoplan.")]
+
+
 def refuse_hooks(model: nn.Module) -> None:
     found = [
         f"{name} ({getattr(hook, '__name__', type(hook).__name__)})"
         for name, module in model.named_modules()
         if module is not model
-        for hook in module_hooks(module)
-        if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(_TRACEABLE_HOOKS)
+        for hook in _foreign_hooks(module)
+        if not _home(hook).startswith(_TRACEABLE_HOOKS)
     ]
     if found:
         raise CaptureError(

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -41,6 +42,19 @@ class Capture:
     backward_of: frozenset[str]
     # The outcome assumed for each of the graph's checks on activations.
     assumed: tuple[bool, ...]
+
+    @cached_property
+    def is_random(self) -> bool:
+        return any(node.random_site is not None for node in self.graph.nodes)
+
+    def guards_hold(self, sources: Mapping[tuple[str, str], torch.Tensor], device: torch.device) -> bool:
+        """`sources` holds a call's tensors, by kind and label."""
+
+        def lookup(node: fx.Node) -> torch.Tensor:
+            kind, label = node.meta["kind"], node.meta["label"]
+            return self.constants[label] if kind == "constant" else sources[kind, label]
+
+        return self.guards.hold(lookup, device)
 
 
 @dataclass(frozen=True)
@@ -96,7 +110,7 @@ def _trace(recorder: Recorder, model: nn.Module, forward: Callable[..., Any], ca
         returned, outputs = flatten(result, drop=lambda item: model.training and is_cache(item))
         assigned, assignments = flatten({ASSIGNED[:-1]: _assignments(snapshot, recorder)})
         tensors = returned | assigned
-        loss = _loss(returned)
+        loss = find_loss(returned)
         exits = [Exit(_output_kind(name, x, loss, result), name, recorder.read(x)) for name, x in tensors.items()]
         exits += [Exit("check", str(index), node) for index, (node, _) in enumerate(recorder.checks)]
         versions = dict.fromkeys(recorder.sources, 0)
@@ -152,7 +166,7 @@ def _updates(recorder: Recorder, versions: dict[fx.Node, int]) -> list[Exit]:
     return [Exit("update", node.meta["label"], recorder.read(x), recorder.backward, node) for node, x in written.items()]
 
 
-def _loss(outputs: dict[str, torch.Tensor]) -> str | None:
+def find_loss(outputs: dict[str, torch.Tensor]) -> str | None:
     scalars = [name for name, x in outputs.items() if x.numel() == 1 and x.is_floating_point()]
     return min(scalars, key=lambda name: (not outputs[name].requires_grad, name != "loss"), default=None)
 

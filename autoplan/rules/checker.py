@@ -45,7 +45,7 @@ def check_rule(
     listed = enumerate(result) if isinstance(result, (tuple, list)) else [(None, result)]
     outputs = tuple(as_value(item, position) for position, item in listed if isinstance(item, torch.Tensor))
     node = Node("sample", "op", outputs, op, *arguments)
-    bound = bind(node, rule) if rule is not None else rule_of(node)
+    bound = bind(node, rule, dense=True) if rule is not None else rule_of(node)
     if bound is None:
         raise RuleError(f"{node.op_name} has no rule. Give one with register_rule.")
     if not bound.sizes:
@@ -89,11 +89,17 @@ def _run_piece(node: Node, rule: Rule, strategy: Strategy, inputs: list[Any], me
     piece = piece_of(node, strategy, mesh, at)
     if (fills := idle_outputs(node, strategy, piece)) is not None:
         return [torch.full(s, fill, dtype=v.dtype) for v, s, fill in zip(node.outputs, piece.outputs, fills, strict=True)]
-    remaining = iter(inputs)
+    remaining = iter(inputs if rule.dense else map(_transposed_in_memory, inputs))
     arguments = on_device((local_args(node, rule, piece), node.kwargs), inputs[0].device if inputs else torch.device("cpu"))
     args, kwargs = map_values(arguments, lambda _: next(remaining))
     result = node.target(*args, **kwargs)
     return [result if value.position is None else result[value.position] for value in node.outputs]
+
+
+def _transposed_in_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """A rank's piece need not have the strides that the op saw on one device."""
+    backwards = list(reversed(range(tensor.ndim)))
+    return tensor.permute(backwards).contiguous().permute(backwards)
 
 
 def cut(tensor: torch.Tensor, layout: Layout, mesh: Shape, coordinate: Shape) -> torch.Tensor:
@@ -119,7 +125,7 @@ def _share(tensor: torch.Tensor, layout: Layout, mesh: Shape, coordinate: Shape)
             noise = torch.randint(-2, 3, (mesh[axis] - 1, *tensor.shape), generator=torch.Generator().manual_seed(axis))
             noise = noise.to(tensor)
             tensor = noise[coordinate[axis] - 1] if coordinate[axis] else tensor - noise.sum(0, dtype=tensor.dtype)
-    return cut(tensor, layout, mesh, coordinate)
+    return cut(tensor, layout, mesh, coordinate).contiguous()
 
 
 def _tolerance(whole: torch.Tensor) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def layer_norm(node: Node) -> Rule:
 @rule_for(aten.native_layer_norm_backward.default)
 def layer_norm_backward(node: Node) -> Rule:
     row = _whole(len(node.args[2]))
-    return bind(node, f"{f'...+ {row}, ' * 4}{row}, {row} -> ...+ {row}, {row}, {row}", linear=((0,),))
+    return bind(node, f"{f'...+ {row}, ' * 4}{row}, {row} -> ...+ {row}, {row}, {row}", linear=((0,),), dense=True)
 
 
 @rule_for(ops.rms_norm)
@@ -85,7 +85,7 @@ def _group_norm(node: Node, text: str, first_size: int) -> Rule:
         return {first_size: batch, first_size + 1: channels, first_size + 3: channels * groups // shape[1]}
 
     x = f"n+ (g _) {_whole(len(shape) - 2)}"
-    return bind(node, text.format(x=x), {"g": groups}, localize=localize)
+    return bind(node, text.format(x=x), {"g": groups}, localize=localize, dense=True)
 
 
 rule_for(aten.native_group_norm.default)(lambda node: _group_norm(node, "{x}, (g _), (g _) -> {x}, n+ g, n+ g", 3))

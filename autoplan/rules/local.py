@@ -23,8 +23,8 @@ def piece_of(node: Node, strategy: Strategy, mesh: Shape, coordinate: Shape) -> 
     )
 
 
-def local_args(node: Node, rule: Rule | None, piece: Piece) -> tuple[Any, ...]:
-    changed = rule.localize(piece) if rule and rule.localize else {}
+def local_args(node: Node, rule: Rule, piece: Piece) -> tuple[Any, ...]:
+    changed = rule.localize(piece) if rule.localize else {}
     return tuple(changed.get(position, arg) for position, arg in enumerate(node.args))
 
 

@@ -47,7 +47,7 @@ def as_overload(op: Any) -> OpOverload:
 
 def rule_of(node: Node) -> Rule | None:
     if node.target in _REGISTERED:
-        return bind(node, _REGISTERED[node.target])
+        return bind(node, _REGISTERED[node.target], dense=True)
     return BUILT_IN[node.target](node) if node.target in BUILT_IN else None
 
 

@@ -48,12 +48,14 @@ class Rule:
     reduction: Pending = SUM
     # A factor of which each rank must hold one unbroken range.
     unbroken: str | None = None
+    # Whether the kernel needs contiguous inputs.
+    dense: bool = False
     # The arguments, by position, that differ for one rank's piece, such as sizes.
     localize: Localize | None = None
 
 
 def unsplittable(node: Node) -> Rule:
-    return Rule(tuple({} for _ in node.inputs), tuple({} for _ in node.outputs), {})
+    return Rule(tuple({} for _ in node.inputs), tuple({} for _ in node.outputs), {}, dense=True)
 
 
 def bind(node: Node, text: str, sizes: Mapping[str, int] | None = None, **traits: Any) -> Rule:

@@ -1,0 +1,1 @@
+"""A graph and its sharding to the program of one rank."""

@@ -1,0 +1,65 @@
+"""The options of `parallelize`, `make_plan` and the command line, validated once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
+
+from autoplan.errors import InputError
+from autoplan.validation import describe_problems
+from cost_models import Cluster, load_cluster, parse_bytes
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _optimizer(value: Any) -> str | float:
+    if _word(value) in ("adamw", "sgd", "none"):
+        return _word(value)
+    try:
+        if not isinstance(value, bool) and 0 <= float(value) < math.inf:
+            return float(value)
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"use 'adamw', 'sgd', 'none' or the bytes of state per parameter, not {value!r}")
+
+
+def _placement(item: Any) -> str:
+    """Torch's placements are known by their methods, so that this module needs no torch."""
+    if isinstance(item, str):
+        return item
+    if hasattr(item, "is_shard") and not hasattr(item, "split_factor"):
+        return f"S{item.dim}" if item.is_shard() else "R" if item.is_replicate() else "P"
+    if isinstance(item, Sequence):
+        return "".join(map(_placement, item))
+    raise ValueError(f"{item!r} is not a placement; write 'R', 'S0', Replicate() or Shard(0)")
+
+
+def _layout(value: Any) -> list[str]:
+    items = value.split(",") if isinstance(value, str) else value if isinstance(value, Sequence) else [value]
+    return [_placement(item) for item in items]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    cluster: Annotated[Cluster, PlainValidator(load_cluster)] | None = None
+    memory: Annotated[int, PlainValidator(parse_bytes)] | None = None
+    optimizer: Annotated[str | float, PlainValidator(_optimizer)] = "adamw"
+    inputs: Annotated[Literal["global"], BeforeValidator(_word)] = "global"
+    pins: dict[str, Annotated[list[str], PlainValidator(_layout)]] = {}
+    strategy: Annotated[Literal["auto", "ddp", "fsdp", "tp", "fsdp+tp"], BeforeValidator(_word)] = "auto"
+    time_limit: Annotated[float, Field(gt=0)] = 40.0
+    gap: Annotated[float, Field(ge=0, lt=1)] = 0.005
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Options:
+        """An option that is None takes its default."""
+        try:
+            return cls.model_validate({k: v for k, v in given.items() if v is not None or k not in cls.model_fields})
+        except ValidationError as error:
+            raise InputError(f"Bad options:\n{describe_problems(error, cls)}") from None

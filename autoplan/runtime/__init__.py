@@ -1,0 +1,1 @@
+"""What the training loop touches: parameters, inputs, outputs and random state."""

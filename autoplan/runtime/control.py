@@ -1,0 +1,74 @@
+"""How the ranks of a mesh agree on what to do next, so that they fail together and never hang."""
+
+from __future__ import annotations
+
+import datetime
+import pickle
+from collections.abc import Callable
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from autoplan import errors
+
+T = TypeVar("T")
+# One rank may solve for a long time while the others wait. A rank that dies is noticed at once all the same.
+TIMEOUT = datetime.timedelta(hours=2)
+_groups: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
+
+
+class Control:
+    """Messages go over gloo, so they wait for no GPU and trip no timeout of the user's."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self.ranks = tuple(sorted(mesh.mesh.flatten().tolist()))
+        self.group: Any = None
+        if len(self.ranks) > 1 and dist.get_backend(mesh.get_group(0)) != "fake":
+            known = _groups.setdefault(dist.group.WORLD, {})
+            if self.ranks not in known:
+                part = len(self.ranks) < dist.get_world_size()
+                known[self.ranks] = dist.new_group(list(self.ranks), TIMEOUT, "gloo", use_local_synchronization=part)
+            self.group = known[self.ranks]
+
+    def on_every_rank(self, work: Callable[[], T], digest: Callable[[T], Any] = lambda _: None) -> tuple[T, list[Any]]:
+        """Do the same work everywhere. Returns its result, and each rank's digest of it."""
+        failure: Exception | None = None
+        try:
+            result = work()
+            report = (None, digest(result))
+        except Exception as error:
+            failure, report = error, (_as_ours(error), None)  # type: ignore[assignment]
+        reports: list[Any] = [report] * len(self.ranks)
+        if self.group is not None:
+            dist.all_gather_object(reports, report, self.group)
+        for ours, _ in reports:
+            if ours is not None:
+                raise ours from (failure.__cause__ if isinstance(failure, errors.Error) else failure)
+        return result, [value for _, value in reports]
+
+    def on_first_rank(self, work: Callable[[], T]) -> T:
+        """Ties and time limits would give each rank another plan."""
+        is_first = self.group is None or dist.get_rank() == self.ranks[0]
+        return self.on_every_rank(work if is_first else lambda: None, lambda result: result)[1][0]
+
+    def exchange(self, *numbers: int) -> list[tuple[int, ...]]:
+        """For each number, every rank's."""
+        mine = torch.tensor(numbers, device="cpu")
+        if self.group is None:
+            return [(number,) for number in numbers]
+        everyones = mine.new_empty(len(self.ranks) * len(numbers))
+        dist.all_gather_single(everyones, mine, group=self.group)
+        return list(map(tuple, everyones.view(len(self.ranks), -1).T.tolist()))
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def _as_ours(error: Exception) -> errors.Error:
+    if isinstance(error, errors.Error):
+        return pickle.loads(pickle.dumps(error))
+    return errors.RunError(f"Rank {dist.get_rank()} failed while planning: {type(error).__name__}: {error}")

@@ -1,0 +1,184 @@
+"""One run of a rank's program: its forward, its outputs, and its place in autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from autoplan.capture import Capture
+from autoplan.capture.trace import SMALL_OUTPUT_BYTES
+from autoplan.errors import RunError
+from autoplan.graph import Node
+from autoplan.layout import Layout
+from autoplan.lowering.program import RankProgram
+from autoplan.rules import Strategy
+from autoplan.runtime.lazy import LazyTensor
+from autoplan.runtime.rank import Rank
+from autoplan.schedule import Sharding
+from autoplan.torch_private import dtensor_like, local_tensor, release_saved_tensors, version, without_autocast
+
+# A source's kind and label.
+Key = tuple[str, str]
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """A graph of the model, ready to run, and the calls that it serves."""
+
+    signature: Any
+    capture: Capture
+    sharding: Sharding
+    program: RankProgram
+    # The outputs that stay DTensors.
+    pinned: frozenset[str]
+
+    @cached_property
+    def written(self) -> set[Key]:
+        return {key_of(node.leader) for node in self.capture.graph.of_kind("update")}
+
+    @cached_property
+    def differentiated(self) -> set[Key]:
+        return {key_of(node.leader) for node in self.capture.graph.of_kind("gradient")}
+
+    @cached_property
+    def read_by_backward(self) -> set[Key]:
+        graph = self.capture.graph
+        read = {value for node in graph.of_kind("op") if node.backward for value in node.inputs}
+        return {key_of(node) for node in graph.of_kind("parameter") if node.outputs[0] in read} - self.written
+
+    @cached_property
+    def draws(self) -> dict[str, Strategy]:
+        """The strategies of forward's random ops, on which what they draw depends."""
+        strategies = self.sharding.strategies.items()
+        return {node.name: strategy for node, strategy in strategies if node.random_site is not None and not node.backward}
+
+    def layout(self, node: Node) -> Layout:
+        strategy = self.sharding.strategies[node]
+        return (strategy.inputs + strategy.outputs)[0]
+
+
+def key_of(node: Node | None) -> Key:
+    assert node is not None
+    return node.kind, node.label
+
+
+class Execution:
+    """Runs forward when it is made, and changes nothing until `commit`."""
+
+    def __init__(self, rank: Rank, variant: Variant, sources: Mapping[Key, Tensor], seed: int) -> None:
+        self.rank, self.variant, self.seed = rank, variant, seed
+        constants = {("constant", label): tensor for label, tensor in variant.capture.constants.items()}
+        self.sources = {**sources, **constants}
+        self.versions = {key: version(tensor) for key, tensor in sources.items() if key not in variant.written}
+        phase = variant.program.forward
+        with torch.no_grad(), without_autocast():
+            # What forward overwrites, backward may still need.
+            self.before = {key: self.sources[key].clone() for key in variant.written}
+            pieces = [self._piece(node) for node in phase.sources]
+            results, self.saved = phase.module(rank.groups, seed, pieces)
+        self.results = dict(zip(phase.results, results, strict=True))
+
+    def failed_check(self) -> list[bool] | None:
+        """The outcomes of the checks on activations, up to the first that the graph assumed wrongly."""
+        outcomes = [bool(piece) for node, piece in self.results.items() if node.kind == "check"]
+        pairs = enumerate(zip(outcomes, self.variant.capture.assumed, strict=True))
+        return next((outcomes[: index + 1] for index, (seen, assumed) in pairs if seen != assumed), None)
+
+    def commit(self, replay: Callable[[Execution, frozenset[str]], Execution]) -> dict[str, Tensor]:
+        """The outputs. `replay` runs this call again, for a backward from other outputs than were planned."""
+        self._write_back(self.results)
+        outputs = {node.label: self._output(node, x) for node, x in self.results.items() if node.kind.endswith("output")}
+        self.results = {}
+        if not self.variant.capture.differentiable:
+            return outputs
+        # A tensor that a module kept from an earlier step may belong to a graph that is gone.
+        sources = self.sources.items()
+        keys = [key for key, x in sources if x.requires_grad and (key[0] != "buffer" or key in self.variant.differentiated)]
+        attached = _Backward.apply(self, replay, outputs, keys, *(self.sources[key] for key in keys))
+        return dict(zip(outputs, attached, strict=True))
+
+    def backward(self, saved: list[Tensor], tangents: Mapping[str, Tensor]) -> dict[Key, Tensor]:
+        phase = self.variant.program.backward
+        pieces = [self._tangent(node, tangents[node.label]) for node in phase.sources]
+        # Optimizers and clipping write to gradients, so no two may share memory.
+        taken = {piece.untyped_storage().data_ptr() for piece in pieces}
+        pieces += saved
+        saved.clear()
+        with without_autocast():
+            results = dict(zip(phase.results, phase.module(self.rank.groups, self.seed, pieces)[0], strict=True))
+        self._write_back(results)
+        gradients = {}
+        for node in [node for node in results if node.kind == "gradient"]:
+            piece, source = results.pop(node).contiguous(), self.sources[key_of(node.leader)]
+            piece = piece.clone() if piece.untyped_storage().data_ptr() in taken else piece
+            taken.add(piece.untyped_storage().data_ptr())
+            is_parameter = isinstance(source, DTensor)
+            gradients[key_of(node.leader)] = dtensor_like(source, piece) if is_parameter else piece.to(source.device)
+        return gradients
+
+    def original_sources(self) -> dict[Key, Tensor]:
+        if changed := [key[1] for key, then in self.versions.items() if version(self.sources[key]) != then]:
+            raise RunError(f"{changed[0]!r} was changed in place between forward and backward.")
+        return self.sources | {key: x.requires_grad_(self.sources[key].requires_grad) for key, x in self.before.items()}
+
+    def _piece(self, node: Node) -> Tensor:
+        tensor = self.before.get(key_of(node), self.sources[key_of(node)])
+        return local_tensor(tensor) if isinstance(tensor, DTensor) else self.rank.piece(_plain(tensor), self.variant.layout(node))
+
+    def _tangent(self, node: Node, gradient: Tensor) -> Tensor:
+        if isinstance(gradient, DTensor):
+            return gradient.redistribute(placements=self.rank.placements(self.variant.layout(node))).to_local()
+        return _plain(gradient)
+
+    def _output(self, node: Node, piece: Tensor) -> Tensor:
+        value, layout = node.inputs[0], self.variant.layout(node)
+        if node.label in self.variant.pinned:
+            return self.rank.dtensor(piece.detach().contiguous(), value.shape, layout)
+        if layout != self.rank.whole:
+            gather = partial(self.rank.redistribute, piece.detach(), value.shape, layout, self.rank.whole)
+            return LazyTensor.of(value, self.rank.device, gather)
+        # `loss /= steps` must not reach into what backward has saved.
+        return piece.clone() if value.nbytes() <= SMALL_OUTPUT_BYTES else piece.detach()
+
+    @torch.no_grad()
+    def _write_back(self, results: Mapping[Node, Tensor]) -> None:
+        for node, piece in results.items():
+            if node.kind == "update":
+                target = self.sources[key_of(node.leader)]
+                (local_tensor(target) if isinstance(target, DTensor) else target).copy_(piece)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.view_as(tensor) if isinstance(tensor, LazyTensor) else tensor
+
+
+class _Backward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Execution, replay: Any, outputs: dict[str, Tensor], keys: list[Key], *_: Tensor) -> Any:
+        ctx.run, ctx.replay, ctx.names, ctx.keys, ctx.count = run, replay, list(outputs), keys, len(run.saved)
+        # Saving the parameters themselves lets autograd notice a step between forward and backward.
+        ctx.save_for_backward(*run.saved, *(run.sources[key] for key in run.variant.read_by_backward))
+        run.saved = []
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(x for name, x in outputs.items() if name not in run.variant.capture.differentiable))
+        return tuple(outputs.values())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise RunError("A parallel model has no double backward (create_graph=True). Differentiate inside forward.")
+        run, saved = ctx.run, list(ctx.saved_tensors[: ctx.count])
+        release_saved_tensors(ctx)
+        tangents = {name: x for name, x in zip(ctx.names, gradients, strict=True) if x is not None}
+        if tangents and tangents.keys() != run.variant.capture.backward_of:
+            saved.clear()
+            run = ctx.replay(run, frozenset(tangents))
+            saved = run.saved
+        found = run.backward(saved, tangents) if tangents else {}
+        return None, None, None, None, *map(found.get, ctx.keys)

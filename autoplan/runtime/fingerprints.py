@@ -1,0 +1,35 @@
+"""Numbers that are equal on ranks that were called alike."""
+
+from __future__ import annotations
+
+import zlib
+
+import torch
+
+from autoplan.capture import Call
+from autoplan.capture.structure import Constant, Container, Instance, Skeleton
+
+
+def shape_digest(call: Call, *modes: bool) -> int:
+    shapes = sorted((name, tuple(tensor.shape), str(tensor.dtype)) for name, tensor in call.tensors.items())
+    return zlib.crc32(repr((shapes, sorted(_numbers(call.skeleton)), modes)).encode())
+
+
+def value_digest(call: Call) -> int:
+    """Sums of integers come out the same in any order, on any device. Rows are weighted, so their order counts."""
+    total = 0
+    for tensor in call.tensors.values():
+        if tensor.numel() and not tensor.is_meta:
+            raw = tensor.detach().resolve_conj().reshape(-1).contiguous().as_strided((tensor.numel(),), (1,))
+            words = raw.view({1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32))
+            rows = words.view(len(tensor) if tensor.ndim else 1, -1).sum(1)
+            total += int((rows * torch.arange(1, len(rows) + 1, device=rows.device)).sum())
+    return total % 2**62
+
+
+def _numbers(skeleton: Skeleton) -> list[str]:
+    if isinstance(skeleton, Container):
+        return [number for child in skeleton.children for number in _numbers(child)]
+    if isinstance(skeleton, Instance):
+        return [] if skeleton.original is not None else _numbers(skeleton.attributes)
+    return [repr(skeleton.value)] if isinstance(skeleton, Constant) and isinstance(skeleton.value, (int, float)) else []

@@ -1,0 +1,167 @@
+"""The forward of a parallel model: find the graph that serves this call, plan one if there is none, and run it."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from autoplan.capture import Call, Request, positional_names
+from autoplan.capture.module_state import Snapshot, describe, read_state, replace_tensors
+from autoplan.capture.structure import is_cache, unflatten
+from autoplan.errors import CaptureError, RunError
+from autoplan.plan import Plan
+from autoplan.runtime import eager
+from autoplan.runtime.control import draw_seed
+from autoplan.runtime.execution import Execution, Key, Variant
+from autoplan.runtime.fingerprints import shape_digest, value_digest
+from autoplan.runtime.parameters import move_parameters
+from autoplan.runtime.variants import VariantMaker
+
+MOST_VARIANTS = 64
+
+
+class ParallelForward:
+    def __init__(self, model: nn.Module, maker: VariantMaker) -> None:
+        self.model, self.maker = model, maker
+        self.original: Callable[..., Any] = model.forward
+        functools.update_wrapper(self, self.original, updated=())
+        self.names = positional_names(self.original)
+        # The most recently used comes first.
+        self.variants: list[Variant] = []
+
+    @property
+    def plan(self) -> Plan | None:
+        return self.maker.first_plan or self.maker.saved
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        is_inside_trace = not isinstance(next(self.model.parameters(), None), (DTensor, type(None)))
+        if is_inside_trace or any(map(is_cache, (*args, *kwargs.values()))):
+            with eager.gathered(self.model):
+                return self.original(*args, **kwargs)
+        call = Call.of(self.names, args, kwargs)
+        call = replace(call, tensors={k: x.full_tensor() if isinstance(x, DTensor) else x for k, x in call.tensors.items()})
+        signature, sources = self._describe(call)
+        variant = self._find(signature, sources, Request())
+        is_known_to_all, seed = self._agree(call, variant)
+        run = self._run(call, signature, sources, variant if is_known_to_all else None, seed)
+        _refuse_shared_writes(call, run.variant)
+        autocast = torch.is_autocast_enabled(self._device), torch.get_autocast_dtype(self._device)
+        may_replay = len(run.variant.capture.differentiable) > 1 or not run.variant.capture.backward_of
+        then = Snapshot(self.model) if may_replay and run.variant.capture.differentiable else None
+        outputs = run.commit(functools.partial(self._replay, call, then, autocast))
+        for (module, attribute), value in unflatten(run.variant.capture.assignments, outputs)["self"].items():
+            setattr(self.model.get_submodule(module), attribute, value)
+        return unflatten(run.variant.capture.outputs, outputs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ParallelForward:
+        twin = copy.copy(self)
+        memo[id(self)] = twin
+        twin.model, twin.original = copy.deepcopy((self.model, self.original), memo)
+        twin.maker, twin.variants = copy.copy(self.maker), []
+        functools.update_wrapper(twin, twin.original, updated=())
+        return twin
+
+    @property
+    def _device(self) -> str:
+        return self.maker.rank.device.type
+
+    def prepare(self, call: Call) -> Variant:
+        """Plan for a call without running it."""
+        return self._make(call, self._describe(call)[0], Request())
+
+    def _describe(self, call: Call) -> tuple[Any, dict[Key, Tensor]]:
+        """All that a graph depends on but for values, and the tensors that it reads."""
+        state = read_state(self.model)
+        autocast = torch.is_autocast_enabled(self._device) and torch.get_autocast_dtype(self._device)
+        signature = ([*map(describe, call.tensors.values())], torch.is_grad_enabled(), autocast, call.skeleton, state.key)
+        tables = {"parameter": state.parameters, "buffer": state.buffers, "input": call.tensors}
+        return signature, {(kind, name): tensor for kind, table in tables.items() for name, tensor in table.items()}
+
+    def _find(self, signature: Any, sources: Mapping[Key, Tensor], request: Request) -> Variant | None:
+        for variant in self.variants:
+            captured = variant.capture
+            if (
+                list(captured.assumed[: len(request.assumed)]) == list(request.assumed)
+                and request.backward_of in (None, captured.backward_of)
+                and variant.signature == signature
+                and captured.guards_hold(sources, self.maker.rank.device)
+            ):
+                return variant
+        return None
+
+    def _agree(self, call: Call, variant: Variant | None) -> tuple[bool, int]:
+        """One small exchange a step: that all ranks make the same call, that all have its graph, and the seed."""
+        mode = (self.model.training, torch.is_grad_enabled())
+        seed = draw_seed() if variant and variant.capture.is_random else -1
+        numbers = (shape_digest(call, *mode), value_digest(call), variant is not None, seed)
+        shapes, values, known, seeds = self.maker.control.exchange(*numbers)
+        if len(set(shapes)) > 1 or len(set(values)) > 1:
+            what = "shapes, settings or modes" if len(set(shapes)) > 1 else "values"
+            raise RunError(
+                f"The ranks called the model with different {what}. Every rank must pass the same whole batch "
+                '(inputs="global"); a local batch for each rank, as a DistributedSampler gives, is not supported.'
+            )
+        return all(known), seeds[0]
+
+    def _run(self, call: Call, signature: Any, sources: Mapping[Key, Tensor], variant: Variant | None, seed: int) -> Execution:
+        request = Request()
+        while True:
+            variant = variant or self._make(call, signature, request)
+            if seed < 0 and variant.capture.is_random:
+                seed = self.maker.control.exchange(draw_seed())[0][0]
+            self._remember(variant)
+            run = Execution(self.maker.rank, variant, sources, seed)
+            outcomes = run.failed_check()
+            if outcomes is None:
+                return run
+            if len(outcomes) <= len(request.assumed):
+                raise CaptureError("A check on activations changes its outcome from one run of a batch to the next.")
+            request = Request(assumed=outcomes)
+            variant = self._find(signature, sources, request)
+
+    def _replay(self, call: Call, then: Snapshot | None, autocast: Any, run: Execution, used: frozenset[str]) -> Execution:
+        """Run forward again, as the model was then, for a backward from other outputs."""
+        assert then is not None
+        sources, now = run.original_sources(), Snapshot(self.model)
+        call = replace(call, tensors={name: sources["input", name] for name in call.tensors})
+        request = Request(used, run.variant.capture.assumed)
+        try:
+            then.restore()
+            replace_tensors(self.model, {id(run.sources[key]): sources[key] for key in run.variant.written})
+            with torch.enable_grad(), torch.autocast(self._device, autocast[1]) if autocast[0] else nullcontext():
+                variant = self._find(run.variant.signature, sources, request)
+                if variant is None or variant.draws != run.variant.draws:
+                    variant = self._make(call, run.variant.signature, request, run.variant)
+        finally:
+            now.restore()
+        self._remember(variant)
+        again = Execution(self.maker.rank, variant, sources, run.seed)
+        again.sources = run.sources | {key: x for key, x in again.sources.items() if key[0] == "constant"}
+        return again
+
+    def _make(self, call: Call, signature: Any, request: Request, same_draws_as: Variant | None = None) -> Variant:
+        is_provisional = self.maker.first_plan is None
+        variant = self.maker.make(self.model, self.original, call, signature, request, same_draws_as)
+        if is_provisional and isinstance(next(self.model.parameters(), None), DTensor):
+            move_parameters(self.model, self.maker.rank, self.maker.layouts)
+        self._remember(variant)
+        return variant
+
+    def _remember(self, variant: Variant) -> None:
+        self.variants = [variant, *(other for other in self.variants if other is not variant)][:MOST_VARIANTS]
+
+
+def _refuse_shared_writes(call: Call, variant: Variant) -> None:
+    for kind, name in variant.written:
+        others = {other: x for other, x in call.tensors.items() if kind == "input" and other != name}
+        for other, tensor in others.items():
+            if tensor.untyped_storage().data_ptr() == call.tensors[name].untyped_storage().data_ptr():
+                raise RunError(f"Forward writes to {name!r}, which shares memory with {other!r}. Pass a copy.")

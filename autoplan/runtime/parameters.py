@@ -1,0 +1,103 @@
+"""Turns a model's parameters into DTensors, and keeps optimizers and loaded checkpoints in step with their layouts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from autoplan.capture.module_state import read_state, replace_tensors
+from autoplan.errors import RunError
+from autoplan.layout import Layout
+from autoplan.runtime.rank import Rank
+from autoplan.torch_private import copy_gradient_hooks, module_tables, take_layout
+
+# The parameters that DTensors have replaced, with their names; and those DTensors.
+_replaced = WeakIdKeyDictionary()
+_distributed = WeakIdKeyDictionary()
+
+
+def distribute_model(model: nn.Module, rank: Rank, layouts: Mapping[str, Layout]) -> None:
+    """Every rank takes its pieces from the first rank's weights, and that rank's buffers."""
+    state = read_state(model)
+    for name in list(state.parameters):
+        old = state.parameters.pop(name)
+        new = nn.Parameter(rank.distribute(_from_first_rank(old, rank), layouts[name]), old.requires_grad)
+        vars(new).update(vars(old))
+        copy_gradient_hooks(old, new)
+        if old.grad is not None:
+            new.grad = rank.distribute(_from_first_rank(old.grad, rank), layouts[name])
+        for module in model.modules():
+            for key in [key for key, parameter in module_tables(module)[0].items() if parameter is old]:
+                # Not a write to the table: recurrent layers keep lists of their weights up to date this way.
+                setattr(module, key, new)
+        _replaced[old], _distributed[new] = name, True
+    replace_tensors(model, {id(buffer): _buffer_from_first_rank(buffer, rank) for buffer in state.buffers.values()})
+    model.register_load_state_dict_pre_hook(_distribute_loaded)
+    _watch_optimizers()
+
+
+def move_parameters(model: nn.Module, rank: Rank, layouts: Mapping[str, Layout]) -> None:
+    for name, parameter in model.named_parameters():
+        assert isinstance(parameter, DTensor)
+        if parameter.placements != rank.placements(layouts[name]):
+            take_layout(parameter, rank.distribute(parameter, layouts[name]))
+            if parameter.grad is not None:
+                parameter.grad = rank.distribute(parameter.grad, layouts[name])
+
+
+def _from_first_rank(tensor: torch.Tensor, rank: Rank) -> torch.Tensor:
+    copy = tensor.detach().to(rank.device, copy=True, memory_format=torch.contiguous_format)
+    for group in rank.groups:
+        if dist.get_backend(group) != "fake" and copy.numel():
+            dist.broadcast(copy.view(-1).view(torch.uint8), group=group, group_src=0)
+    return copy
+
+
+def _buffer_from_first_rank(buffer: torch.Tensor, rank: Rank) -> torch.Tensor:
+    first = _from_first_rank(buffer, rank)
+    if buffer.device != first.device or 0 in buffer.stride() or buffer.grad_fn is not None:
+        return first
+    # In place, for those who hold the buffer or a view of it.
+    buffer.detach().copy_(first)
+    return buffer
+
+
+def _like(parameter: DTensor, tensor: torch.Tensor) -> torch.Tensor:
+    if isinstance(tensor, DTensor):
+        if (tensor.device_mesh, tensor.placements) == (parameter.device_mesh, parameter.placements):
+            return tensor
+        tensor = tensor.full_tensor()
+    return distribute_tensor(tensor.detach(), parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+
+def _distribute_loaded(model: nn.Module, loaded: dict[str, Any], prefix: str, *_: Any) -> None:
+    for name, parameter in model.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
+        if isinstance(parameter, DTensor) and getattr(loaded.get(name), "shape", None) == parameter.shape:
+            loaded[name] = _like(parameter, loaded[name])
+
+
+@cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter in _replaced:
+                raise RunError(
+                    f"This optimizer was built before parallelize, so it holds the old {_replaced[parameter]!r} "
+                    "and would train nothing. Build it afterwards."
+                )
+            state = optimizer.state.get(parameter, {}) if parameter in _distributed else {}
+            for key, tensor in state.items():
+                if isinstance(tensor, torch.Tensor) and tensor.ndim and tensor.shape == parameter.shape:
+                    state[key] = _like(parameter, tensor)

@@ -1,0 +1,57 @@
+"""This process's place on a mesh, and the tensors that cross between DTensors and plain pieces."""
+
+from __future__ import annotations
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from autoplan.errors import InputError, RunError
+from autoplan.layout import Layout, Shape, Split, chains, replicated
+from autoplan.layout_text import parse_layout
+from autoplan.lowering.collectives import bind_move, moves_through_whole
+from autoplan.torch_private import StridedShard
+
+
+class Rank:
+    def __init__(self, mesh: DeviceMesh) -> None:
+        coordinate = mesh.get_coordinate()
+        if coordinate is None:
+            raise InputError("This rank is not part of the mesh.")
+        self.mesh, self.shape, self.coordinate = mesh, tuple(mesh.shape), tuple(coordinate)
+        self.groups = [mesh.get_group(axis) for axis in range(mesh.ndim)]
+        if [torch.distributed.get_rank(group) for group in self.groups] != list(coordinate):
+            raise InputError("The ranks along each axis of the mesh must be in increasing order.")
+        is_cuda = mesh.device_type == "cuda"
+        self.device = torch.device(mesh.device_type, torch.cuda.current_device() if is_cuda else None)
+        self.whole = replicated(self.shape)
+
+    def redistribute(self, piece: torch.Tensor, shape: Shape, source: Layout, target: Layout) -> torch.Tensor:
+        for move in moves_through_whole(source, target, self.shape):
+            function, args = bind_move(move, shape, self.shape, self.coordinate)
+            piece = function(piece, self.groups[move.axis], *args)
+        return piece
+
+    def piece(self, whole: torch.Tensor, layout: Layout) -> torch.Tensor:
+        return self.redistribute(whole.detach(), tuple(whole.shape), self.whole, layout).to(self.device)
+
+    def distribute(self, tensor: torch.Tensor, layout: Layout) -> DTensor:
+        """A DTensor from one in any layout, or from a tensor that every rank has whole."""
+        whole = tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+        return self.dtensor(self.piece(whole, layout).contiguous(), tuple(tensor.shape), layout)
+
+    def dtensor(self, piece: torch.Tensor, shape: Shape, layout: Layout) -> DTensor:
+        strides = torch.empty(shape, device="meta").stride()
+        return DTensor.from_local(piece, self.mesh, self.placements(layout), shape=torch.Size(shape), stride=strides)
+
+    def placements(self, layout: Layout) -> tuple[Placement, ...]:
+        """Torch cuts in the mesh's order, and calls a cut that should have come after later axes' strided."""
+        placements: list[Placement] = [Replicate()] * len(layout)
+        for chain in chains(layout, self.shape):
+            for turn, (split, axis) in enumerate(chain):
+                ahead = [self.shape[other] for _, other in chain[:turn] if other > axis]
+                placements[axis] = StridedShard(split.dim, split_factor=ahead[0]) if ahead else Shard(split.dim)
+        return tuple(placements)
+
+    def provisional_layout(self, shape: Shape) -> Layout:
+        return parse_layout(["S0" if shape and shape[0] else "R"] * len(self.shape), shape, self.shape)

@@ -1,0 +1,94 @@
+"""Captures, plans and lowers one graph of a model, with all ranks in step."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from autoplan.capture import Call, Request
+from autoplan.errors import InputError, Notice, RunError
+from autoplan.layout import Layout
+from autoplan.lowering.program import lower
+from autoplan.options import Options
+from autoplan.plan import Plan
+from autoplan.runtime.control import Control
+from autoplan.runtime.execution import Variant
+from autoplan.runtime.rank import Rank
+from autoplan.search import saved
+from autoplan.search.planner import Planner, Target
+from autoplan.search.preparation import prepare, saved_layouts
+
+
+@dataclass
+class VariantMaker:
+    rank: Rank
+    control: Control
+    target: Target
+    options: Options
+    # A plan that the user gave.
+    saved: Plan | None = None
+    # The first plan settles the parameters' layouts for good.
+    first_plan: Plan | None = None
+    layouts: dict[str, Layout] = field(default_factory=dict)
+    plans: dict[Any, Plan] = field(default_factory=dict)
+
+    def make(
+        self,
+        model: nn.Module,
+        forward: Callable[..., Any],
+        call: Call,
+        signature: Any,
+        request: Request,
+        same_draws_as: Variant | None,
+    ) -> Variant:
+        def work() -> Any:
+            self._check_parameters(model)
+            return prepare(model, forward, call, self.target, self.options, request, self.layouts)
+
+        (captured, planner), fingerprints = self.control.on_every_rank(work, lambda made: made[0].graph.fingerprint)
+        if len(set(fingerprints)) > 1:
+            raise RunError("The ranks traced different graphs. Each must hold the same model and pass the same whole batch.")
+        graph, draws = captured.graph, same_draws_as.draws if same_draws_as else {}
+        strategies = {node: draws[node.name] for node in graph.nodes if node.name in draws}
+        planner = replace(planner, settled=replace(planner.settled, strategies=strategies))
+        key = (graph.fingerprint, tuple(draws.values()))
+        if key not in self.plans:
+            self.plans[key], notice = self.control.on_first_rank(lambda: self._plan(planner))
+            if notice:
+                warnings.warn(notice, Notice, stacklevel=2)
+        sharding = saved.decode(graph, self.plans[key].program, self.rank.shape)
+        if self.first_plan is None:
+            self.first_plan = self.plans[key]
+            self.layouts = {node.label: sharding.strategies[node].outputs[0] for node in graph.of_kind("parameter")}
+        program = lower(graph, planner.analysis.rules, sharding, self.rank.coordinate, self.rank.device)
+        pinned = frozenset(node.label for node in planner.settled.layouts if node.kind.endswith("output"))
+        return Variant(signature, captured, sharding, program, pinned)
+
+    def _plan(self, planner: Planner) -> tuple[Plan, str]:
+        """A plan, and what to tell the user about it."""
+        is_first = self.first_plan is None
+        if self.saved is None or not (is_first or self.saved.program.fingerprint == planner.graph.fingerprint):
+            return planner.search(), ""
+        try:
+            return planner.adopt(self.saved), ""
+        except InputError as reason:
+            if not is_first:
+                return planner.search(), ""
+            notice = f"The saved plan does not apply as it is: {reason}. It was solved again"
+        kept = replace(planner.settled, layouts={**saved_layouts(self.saved, planner), **planner.settled.layouts})
+        if (repaired := replace(planner, settled=kept).search_nearest()).fits:
+            return repaired, f"{notice}, keeping its parameters' layouts."
+        return planner.search(), f"{notice}."
+
+    def _check_parameters(self, model: nn.Module) -> None:
+        parameters = dict(model.named_parameters())
+        if any(isinstance(parameter, DTensor) for parameter in parameters.values()):
+            for name, parameter in parameters.items():
+                expected = self.rank.placements(self.layouts[name]) if name in self.layouts else None
+                if not isinstance(parameter, DTensor) or (self.layouts and parameter.placements != expected):
+                    raise RunError(f"The parameter {name!r} was added or replaced after parallelize. Change the model first.")

@@ -1,0 +1,103 @@
+"""A graph's strategies and layout changes, and the order in which one rank runs them.
+
+The estimate and the lowered program both read this order, so what is costed is what runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from autoplan.graph import Graph, Node, Value
+from autoplan.layout import Layout, R, Shape, Split
+from autoplan.rules import Strategy
+
+MoveKind = Literal["keep", "slice", "all_gather", "all_reduce", "reduce_scatter", "all_to_all"]
+
+
+class State(NamedTuple):
+    """A tensor's layout, in forward or in backward."""
+
+    backward: bool
+    layout: Layout
+
+
+class Move(NamedTuple):
+    """One change of placement on one axis, or the keeping of a tensor from forward for backward."""
+
+    source: State
+    target: State
+
+    @property
+    def axis(self) -> int:
+        return next(axis for axis, placement in enumerate(self.source.layout) if placement != self.target.layout[axis])
+
+    @property
+    def kind(self) -> MoveKind:
+        if self.source.layout == self.target.layout:
+            return "keep"
+        before, after = self.source.layout[self.axis], self.target.layout[self.axis]
+        if before == R:
+            return "slice"
+        if isinstance(before, Split):
+            return "all_gather" if after == R else "all_to_all"
+        return "all_reduce" if after == R else "reduce_scatter"
+
+
+@dataclass(frozen=True)
+class Sharding:
+    mesh: Shape
+    strategies: Mapping[Node, Strategy]
+    # For each value, a tree of moves from its producer's layout to those of its consumers.
+    moves: Mapping[Value, tuple[Move, ...]]
+
+
+class Held(NamedTuple):
+    """A tensor in a rank's memory."""
+
+    value: Value
+    state: State
+
+
+class Step(NamedTuple):
+    """A node to run or, if `move` is set, a layout change to make just before or after it."""
+
+    node: Node
+    move: Move | None
+    inputs: tuple[Held, ...]
+    outputs: tuple[Held, ...]
+
+
+def schedule(graph: Graph, sharding: Sharding) -> list[Step]:
+    """Each layout change happens as late as it can. What backward needs is made at forward's last use."""
+    steps: list[Step] = []
+    held: dict[tuple[Value, State], Held] = {}
+    last_forward_use = {v: node for node in graph.nodes if not node.backward for v in node.outputs + node.inputs}
+
+    def obtain(value: Value, state: State, node: Node) -> Held:
+        if (value, state) not in held:
+            move = next(move for move in sharding.moves[value] if move.target == state)
+            source = obtain(value, move.source, node)
+            held[value, state] = source if move.kind == "keep" else Held(value, state)
+            if move.kind != "keep":
+                steps.append(Step(node, move, (source,), (held[value, state],)))
+        return held[value, state]
+
+    for node in graph.nodes:
+        strategy = sharding.strategies[node]
+        needed = zip(node.inputs, strategy.inputs, strict=True)
+        inputs = tuple(obtain(value, State(node.backward, layout), node) for value, layout in needed)
+        made = zip(node.outputs, strategy.outputs, strict=True)
+        outputs = tuple(Held(value, State(node.backward, layout)) for value, layout in made)
+        steps.append(Step(node, None, inputs, outputs))
+        for output in outputs:
+            held[output] = output
+            if node.outlives_step:
+                held[output.value, State(True, output.state.layout)] = output
+        for value in node.inputs + node.outputs:
+            if last_forward_use.get(value) is node:
+                for move in sharding.moves[value]:
+                    if move.target.backward and not move.source.backward:
+                        obtain(value, move.target, node)
+    return steps

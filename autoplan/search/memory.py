@@ -1,0 +1,79 @@
+"""Bytes on the fullest rank at each moment of a step, from a walk over the schedule."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from autoplan.graph import Graph, Node
+from autoplan.layout import Layout, replicated
+from autoplan.schedule import Held, Step
+from autoplan.search.costs import Machine
+
+Cause = Literal["weights", "gradients", "optimizer state", "activations", "gathered weights", "buffers and inputs"]
+
+
+@dataclass(frozen=True)
+class Usage:
+    # The most that is held while each node runs, or its layout changes do.
+    by_node: dict[Node, int]
+    at_peak: dict[Cause, int]
+
+    @property
+    def peak(self) -> int:
+        return max(self.by_node.values(), default=0)
+
+
+def trained_parameters(graph: Graph) -> set[Node]:
+    return {node.leader for node in graph.of_kind("gradient") if node.leader and node.leader.kind == "parameter"}
+
+
+def resident_bytes(machine: Machine, node: Node, layout: Layout, trained: bool) -> Counter[Cause]:
+    """What a source holds from one step to the next."""
+    value = node.outputs[0]
+    if node.kind == "parameter":
+        state = machine.optimizer.state_bytes(value, machine.local(value, layout)) if trained else 0
+        return Counter({"weights": machine.nbytes(value, layout), "optimizer state": state})
+    piece = 0 if layout == replicated(machine.mesh) else machine.nbytes(value, layout)
+    return Counter({"buffers and inputs": value.nbytes() + piece})
+
+
+def walk(graph: Graph, steps: list[Step], machine: Machine) -> Usage:
+    """Assumes the usual loop: gradients start as None, and the outputs are held until the step ends."""
+    owner: dict[Held, Held] = {}
+    last_use: dict[Held, int] = {}
+    causes: dict[Held, Cause] = {}
+    live: Counter[Cause] = Counter()
+    trained, weights = trained_parameters(graph), set()
+    for index, (node, move, inputs, outputs) in enumerate(steps):
+        if node.outlives_step and move is None:
+            live += resident_bytes(machine, node, outputs[0].state.layout, node in trained)
+        is_view = node.is_view and move is None
+        for output in outputs:
+            owner[output] = owner[inputs[0]] if is_view else output
+            if node.kind == "parameter" or ((is_view or move) and inputs[0].value in weights):
+                weights.add(output.value)
+            if not is_view and (move or not node.outlives_step):
+                causes[output] = "gathered weights" if output.value in weights else "activations"
+        stays = move is None and node.kind in ("output", "lazy output", "gradient", "update")
+        for held in inputs + outputs:
+            last_use[owner[held]] = max(last_use.get(owner[held], 0), len(steps) if stays else index)
+        if stays and node.kind == "gradient" and owner[inputs[0]] in causes:
+            causes[owner[inputs[0]]] = "gradients"
+
+    by_node: dict[Node, int] = {}
+    peak, at_peak = -1, live
+    for index, (node, move, inputs, outputs) in enumerate(steps):
+        for held in outputs:
+            if held in causes:
+                live[causes[held]] += machine.nbytes(held.value, held.state.layout)
+        scratch = machine.scratch_bytes(inputs[0].value, move) if move else 0
+        total = live.total() + scratch
+        by_node[node] = max(by_node.get(node, 0), total)
+        if total > peak:
+            peak, at_peak = total, live + Counter[Cause]({"activations": scratch})
+        for held in {owner[held] for held in inputs + outputs}:
+            if last_use[held] == index and held in causes:
+                live[causes[held]] -= machine.nbytes(held.value, held.state.layout)
+    return Usage(by_node, dict(at_peak))

@@ -1,0 +1,92 @@
+"""The bytes held at one moment of the step, as a linear function of the ILP's variables.
+
+The walk in `memory` is exact but not linear. The search adds a row for each moment at which a walk finds
+a peak over the limit, and shifts the row by whatever it misses.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from autoplan.graph import Node, Value
+from autoplan.schedule import Move
+from autoplan.search.memory import resident_bytes, trained_parameters
+from autoplan.search.space import Flow, Space
+
+
+class Uses(NamedTuple):
+    """The first and last position at which one phase needs a value or a view of it."""
+
+    first: int
+    last: int
+
+
+class MemoryRows:
+    def __init__(self, space: Space) -> None:
+        self.space, self.machine, graph = space, space.machine, space.graph
+        self.position = {node: index for index, node in enumerate(graph.nodes)}
+        self.uses: dict[tuple[Value, bool], Uses] = {}
+        for node in reversed(graph.nodes):
+            first = last = self.position[node]
+            if node.is_view:
+                last = max(self.uses.get((view, node.backward), Uses(0, last)).last for view in node.outputs)
+            if node.kind in ("output", "lazy output", "update"):
+                last = len(graph.nodes)
+            for value in node.inputs:
+                later = self.uses.get((value, node.backward), Uses(0, last)).last
+                self.uses[value, node.backward] = Uses(first, max(last, later))
+
+    def by_option(self, moment: Node) -> dict[int, np.ndarray]:
+        """For each choice, what each of its options holds: state, gradients, and tensors as they were produced."""
+        now, trained = self.position[moment], trained_parameters(self.space.graph)
+        held: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(1))
+        for family in self.space.families:
+            first, sizes = family.nodes[0], []
+            if first.outlives_step:
+                count = sum(node in trained for node in family.nodes)
+                for strategy in family.strategies:
+                    frozen, learning = (resident_bytes(self.machine, first, strategy.outputs[0], t) for t in (False, True))
+                    sizes.append(frozen.total() * (len(family.nodes) - count) + learning.total() * count)
+            elif first.kind == "gradient":
+                count = sum(self.position[node] < now for node in family.nodes)
+                sizes = [count * self.machine.nbytes(first.inputs[0], s.inputs[0]) for s in family.strategies]
+            elif not first.is_view:
+                counts = [sum(self._is_live(node, i, now) for node in family.nodes) for i in range(len(first.outputs))]
+                sizes = [
+                    sum(n * self.machine.nbytes(v, x) for n, v, x in zip(counts, first.outputs, s.outputs, strict=True))
+                    for s in (family.strategies if any(counts) else ())
+                ]
+            if sizes:
+                held[family.choice] = held[family.choice] + np.array(sizes)
+        return held
+
+    def by_move(self, moment: Node, flow: Flow, moves: Sequence[Move]) -> list[int]:
+        """What each of a flow's moves adds: a tensor kept for backward, or its growth when gathered."""
+        now = self.position[moment]
+        kept = sum(self._is_kept(value, now) for value in flow.values)
+        uses = (self.uses.get((value, moment.backward)) for value in flow.values)
+        in_use = sum(use is not None and use.first <= now <= use.last for use in uses)
+        if not (kept or in_use):
+            return []
+        sizes = []
+        for source, target in moves:
+            before, after = (self.machine.nbytes(flow.values[0], state.layout) for state in (source, target))
+            if source.backward != target.backward:
+                sizes.append(kept * after)
+            else:
+                sizes.append(in_use * max(after - before, 0) if target.backward == moment.backward else 0)
+        return sizes
+
+    def _made_until(self, value: Value) -> int:
+        node, _ = self.space.graph.producers[value]
+        return self.uses.get((value, node.backward), Uses(0, self.position[node])).last
+
+    def _is_live(self, node: Node, output: int, now: int) -> bool:
+        return self.position[node] <= now <= self._made_until(node.outputs[output])
+
+    def _is_kept(self, value: Value, now: int) -> bool:
+        return (value, True) in self.uses and self._made_until(value) < now <= self.uses[value, True].last

@@ -1,0 +1,48 @@
+"""The layouts that one tensor can pass through, and the single collectives between them."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection
+from functools import lru_cache
+
+from autoplan.layout import Layout, Placement, R, Shape, Split, chains, is_consistent
+from autoplan.schedule import Move, State
+
+
+def is_single_step(before: Placement, after: Placement) -> bool:
+    if isinstance(after, Split):
+        return not (isinstance(before, Split) and before.dim == after.dim)
+    return after == R and before != R
+
+
+@lru_cache(maxsize=4096)
+def moves_among(ends: frozenset[Layout], mesh: Shape, phases: tuple[bool, ...]) -> tuple[Move, ...]:
+    """The moves that may serve a tensor whose producer and consumers have the layouts `ends`."""
+    layouts = _layouts_between(ends, mesh)
+    differing_on_one_axis = defaultdict(list)
+    for layout in layouts:
+        for axis in range(len(mesh)):
+            differing_on_one_axis[axis, layout[:axis], layout[axis + 1 :]].append(layout)
+    pairs = [
+        (before, after)
+        for (axis, _, _), group in differing_on_one_axis.items()
+        for before, after in itertools.permutations(group, 2)
+        if is_single_step(before[axis], after[axis])
+    ]
+    moves = [Move(State(phase, before), State(phase, after)) for phase in phases for before, after in pairs]
+    if len(phases) > 1:
+        moves += [Move(State(False, layout), State(True, layout)) for layout in layouts]
+    return tuple(moves)
+
+
+def _layouts_between(ends: Collection[Layout], mesh: Shape) -> list[Layout]:
+    """Every mix of the ends' placements that cuts dimensions only where some end starts a cut."""
+    starts = {chain[0][0][:2] for layout in ends for chain in chains(layout, mesh)}
+    placements = [sorted({R} | {layout[axis] for layout in ends}, key=str) for axis in range(len(mesh))]
+    return [
+        layout
+        for layout in itertools.product(*placements)
+        if is_consistent(layout) and all(chain[0][0][:2] in starts for chain in chains(layout, mesh))
+    ]

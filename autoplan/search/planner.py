@@ -1,0 +1,145 @@
+"""From a graph and the user's options to a `Plan`: by search, or by checking and costing a saved one."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import solver
+from autoplan.errors import DoesNotFitError, InputError
+from autoplan.graph import Graph, Node
+from autoplan.layout import Layout
+from autoplan.layout_text import format_layout
+from autoplan.options import Options
+from autoplan.plan import Estimate, Mesh, Plan, Settings, SolverReport
+from autoplan.schedule import Sharding, schedule
+from autoplan.search import saved
+from autoplan.search.costs import Machine, Optimizer
+from autoplan.search.estimate import collectives, estimate, replicated_ops
+from autoplan.search.optimize import optimize
+from autoplan.search.recipes import follow_recipe
+from autoplan.search.space import Analysis, Demands, Space
+from cost_models import Cluster, axis_groups, format_bytes
+
+_OPTIMIZERS = {"adamw": Optimizer(copies=2), "sgd": Optimizer(), "none": Optimizer(steps=False)}
+# Up to this many nodes, `gap=0` also gives each repeated block its own variables.
+LARGEST_UNFOLDED = 1000
+
+
+@dataclass(frozen=True)
+class Target:
+    """The devices that a plan is for."""
+
+    cluster: Cluster
+    mesh: Mesh
+    # The global ranks of the mesh in row-major order, if they are not simply 0, 1, 2 and so on.
+    ranks: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Planner:
+    analysis: Analysis
+    target: Target
+    options: Options
+    # What pins, or an earlier plan, have settled.
+    settled: Demands
+
+    @property
+    def graph(self) -> Graph:
+        return self.analysis.graph
+
+    @property
+    def limit(self) -> int | None:
+        return self.options.memory or self.target.cluster.usable_memory
+
+    def search(self) -> Plan:
+        plan = self.search_nearest()
+        if not plan.fits:
+            raise DoesNotFitError(self._explain_shortfall(plan), plan.estimate.peak_memory_bytes)
+        return plan
+
+    def search_nearest(self) -> Plan:
+        """The best plan that fits or, if there is none, the smallest."""
+        began, options = time.monotonic(), self.options
+        space = self._space(fold=options.gap > 0 or len(self.graph.nodes) > LARGEST_UNFOLDED)
+        outcome = optimize(space, self.limit, options.time_limit - (time.monotonic() - began), options.gap)
+        report = SolverReport(
+            status="feasible" if outcome.cut_short or not outcome.fits else "optimal",
+            gap=solver.relative_gap(outcome.cost, outcome.bound),
+            bound_s=outcome.bound,
+            stopped_by=outcome.cut_short or None,
+            reductions=["repeated blocks share one strategy"] * space.is_folded,
+        )
+        return self._plan(outcome.sharding, report)
+
+    def adopt(self, plan: Plan) -> Plan:
+        """A saved plan, checked and costed again. Raises InputError, with the reason, if it does not apply."""
+        if plan.mesh.shape != self.target.mesh.shape:
+            raise InputError(f"it is for a mesh of {plan.mesh.shape}, not {self.target.mesh.shape}")
+        if plan.program.fingerprint != self.graph.fingerprint:
+            raise InputError("it is for other input shapes, another mode, or another version of the model")
+        sharding = saved.decode(self.graph, plan.program, plan.mesh.shape)
+        saved.check(self._space(fold=False), sharding)
+        adopted = self._plan(sharding, plan.solver)
+        if adopted.parameters != plan.parameters:
+            raise InputError("its parameters' layouts were edited")
+        if not adopted.fits:
+            raise InputError(f"it needs {format_bytes(adopted.estimate.peak_memory_bytes)}, more than the limit")
+        if (adopted.cluster, adopted.settings) == (plan.cluster, plan.settings):
+            return adopted
+        # The proof was for other costs.
+        unproven = SolverReport(status="feasible", gap=1.0, bound_s=0.0, stopped_by="reuse of a plan made for other costs")
+        return adopted.model_copy(update={"solver": unproven})
+
+    def _machine(self) -> Machine:
+        name, shape = self.options.optimizer, self.target.mesh.shape
+        optimizer = _OPTIMIZERS[name] if isinstance(name, str) else Optimizer(bytes_per_element=name)
+        return Machine(self.target.cluster, shape, axis_groups(self.target.cluster, shape, self.target.ranks), optimizer)
+
+    def _space(self, fold: bool) -> Space:
+        demands = self.settled
+        if self.options.strategy != "auto":
+            demands = follow_recipe(self.options.strategy, self.analysis, self.target.mesh.shape, demands)
+        return Space(self.analysis, self._machine(), demands, fold)
+
+    def _plan(self, sharding: Sharding, report: SolverReport) -> Plan:
+        machine, steps = self._machine(), schedule(self.graph, sharding)
+
+        def layouts(nodes: list[Node]) -> dict[str, list[str]]:
+            return {
+                node.label: list(format_layout(sharding.strategies[node].outputs[0], node.outputs[0].shape, machine.mesh))
+                for node in nodes
+            }
+
+        return Plan(
+            mesh=self.target.mesh,
+            cluster=self.target.cluster,
+            settings=Settings(strategy=self.options.strategy, optimizer=self.options.optimizer, memory_bytes=self.limit, pins=self.options.pins),
+            estimate=estimate(self.analysis, sharding, steps, machine),
+            solver=report,
+            parameters=layouts(self.graph.of_kind("parameter")),
+            inputs=layouts(self.graph.of_kind("input")),
+            shapes={node.label: node.outputs[0].shape for node in self.graph.of_kind("parameter")},
+            collectives=collectives(steps, machine),
+            replicated_ops=replicated_ops(self.analysis, sharding, machine),
+            program=saved.encode(self.graph, sharding),
+        )
+
+    def _explain_shortfall(self, smallest: Plan) -> str:
+        found: Estimate = smallest.estimate
+        what = "plan" if self.options.strategy == "auto" else f"{self.options.strategy} plan"
+        lines = [
+            f"No {what} fits in {format_bytes(self.limit or 0)} of memory per device. "
+            f"The smallest found needs {format_bytes(found.peak_memory_bytes)}:"
+        ]
+        causes = sorted(found.memory_bytes.items(), key=lambda cause: -cause[1])
+        lines += [f"  {cause:<20}{format_bytes(size):>12}" for cause, size in causes]
+        remedies = ["more devices", "a higher `memory`"]
+        if causes[0][0] == "activations":
+            remedies[1:1] = ["a smaller batch", "activation checkpointing"]
+        if self.options.pins:
+            remedies.append("fewer pins")
+        if self.options.strategy != "auto":
+            remedies.append('strategy="auto"')
+        return "\n".join([*lines, f"Use {', '.join(remedies[:-1])} or {remedies[-1]}."])

@@ -1,0 +1,70 @@
+"""From a model and a call to a planner that is ready to search."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from autoplan.capture import Call, Capture, Request, capture
+from autoplan.errors import InputError, PlanMismatchError
+from autoplan.graph import Node
+from autoplan.layout import Layout, Shape, is_storable
+from autoplan.layout_text import parse_layout
+from autoplan.options import Options
+from autoplan.plan import Plan
+from autoplan.search.pins import pinned_layouts, pinned_modules
+from autoplan.search.planner import Planner, Target
+from autoplan.search.space import Analysis, Demands
+
+
+def prepare(
+    model: nn.Module,
+    forward: Callable[..., Any],
+    call: Call,
+    target: Target,
+    options: Options,
+    request: Request,
+    parameter_layouts: Mapping[str, Layout],
+) -> tuple[Capture, Planner]:
+    """`parameter_layouts` is empty for a model's first plan."""
+    first_names = {id(parameter): name for name, parameter in model.named_parameters()}
+    aliases = {name: first_names[id(parameter)] for name, parameter in model.named_parameters(remove_duplicate=False)}
+    marks = pinned_modules(options.pins, [name for name, _ in model.named_modules()], aliases)
+    captured = capture(model, forward, call, replace(request, marks=marks))
+    graph, unused = captured.graph, [f"input:{name}" for name in call.tensors]
+    layouts = pinned_layouts(graph, options.pins, target.mesh.shape, aliases, unused, strict=not parameter_layouts)
+    outputs = {node.label: layout for node, layout in layouts.items() if node.kind.endswith("output")}
+    layouts |= {node: outputs[node.label] for node in graph.of_kind("tangent") if node.label in outputs}
+    layouts |= {node: parameter_layouts[node.label] for node in graph.of_kind("parameter") if parameter_layouts}
+    return captured, Planner(Analysis(graph), target, options, Demands(layouts))
+
+
+def check_plan_is_for(plan: Plan, model: nn.Module, mesh: Shape) -> None:
+    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    problems = [f"it lacks {name!r}" for name in shapes if name not in plan.shapes or name not in plan.parameters]
+    problems += [f"the model has no {name!r}" for name in plan.shapes if name not in shapes]
+    problems += [
+        f"{name!r} is {list(plan.shapes[name])} in the plan and {list(shape)} in the model"
+        for name, shape in shapes.items()
+        if plan.shapes.get(name, shape) != shape
+    ]
+    if problems:
+        more = f"; and {len(problems) - 4} more" if len(problems) > 4 else ""
+        raise PlanMismatchError(f"The plan is for another model: {'; '.join(problems[:4])}{more}.")
+    if len(plan.mesh.shape) != len(mesh):
+        raise PlanMismatchError(f"The plan is for a mesh of {plan.mesh.shape}, which has other axes than {mesh}.")
+
+
+def saved_layouts(plan: Plan, planner: Planner) -> dict[Node, Layout]:
+    """Those of a saved plan's parameter layouts that hold on the planner's mesh."""
+    layouts, mesh = {}, planner.target.mesh.shape
+    for node in planner.graph.of_kind("parameter"):
+        with suppress(InputError):
+            layout = parse_layout(plan.parameters[node.label], node.outputs[0].shape, mesh)
+            if is_storable(node.outputs[0].shape, layout, mesh):
+                layouts[node] = layout
+    return layouts

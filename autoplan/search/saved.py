@@ -1,0 +1,93 @@
+"""A sharding as the text that a plan stores, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from autoplan.errors import InputError
+from autoplan.graph import Graph, Value
+from autoplan.layout import Layout, Shape
+from autoplan.layout_text import format_layout, parse_layout
+from autoplan.plan import Program
+from autoplan.rules import Strategy
+from autoplan.schedule import Move, Sharding, State
+from autoplan.search.moves import is_single_step
+from autoplan.search.space import Space
+
+_PHASES = {False: "forward", True: "backward"}
+
+
+def encode(graph: Graph, sharding: Sharding) -> Program:
+    def text(value: Value, layout: Layout) -> str:
+        return ",".join(format_layout(layout, value.shape, sharding.mesh))
+
+    def move_text(value: Value, move: Move) -> str:
+        if move.kind == "keep":
+            return f"keep {text(value, move.source.layout)}"
+        return f"{_PHASES[move.source.backward]} {text(value, move.source.layout)} -> {text(value, move.target.layout)}"
+
+    strategies = {}
+    for node in graph.nodes:
+        strategy = sharding.strategies[node]
+        sides = (map(text, node.inputs, strategy.inputs), map(text, node.outputs, strategy.outputs))
+        strategies[node.name] = " -> ".join(" ".join(side) for side in sides).strip()
+    moves = {v.name: "; ".join(move_text(v, move) for move in found) for v in graph.producers if (found := sharding.moves[v])}
+    return Program(fingerprint=graph.fingerprint, strategies=strategies, moves=moves)
+
+
+def decode(graph: Graph, program: Program, mesh: Shape) -> Sharding:
+    """Raises InputError if the text does not describe this graph. It does not say that the strategies are valid."""
+
+    def layouts(values: Sequence[Value], text: str) -> tuple[Layout, ...]:
+        return tuple(_layout(word, value.shape, mesh) for value, word in zip(values, text.split(), strict=True))
+
+    def move(value: Value, text: str) -> Move:
+        word, _, rest = text.strip().partition(" ")
+        if word == "keep":
+            return Move(*(State(backward, *layouts([value], rest)) for backward in (False, True)))
+        backward = {name: phase for phase, name in _PHASES.items()}[word]
+        return Move(*(State(backward, layout) for layout in layouts([value, value], rest.replace("->", " "))))
+
+    try:
+        strategies = {
+            node: Strategy(*map(layouts, (node.inputs, node.outputs), program.strategies[node.name].split("->")))
+            for node in graph.nodes
+        }
+        texts = {value: program.moves.get(value.name, "") for value in graph.producers}
+        moves = {value: tuple(move(value, part) for part in text.split(";") if part) for value, text in texts.items()}
+    except (KeyError, ValueError, TypeError) as error:
+        raise InputError(f"its program cannot be read ({error})") from None
+    return Sharding(mesh, strategies, moves)
+
+
+@lru_cache(maxsize=1 << 14)
+def _layout(text: str, shape: Shape, mesh: Shape) -> Layout:
+    return parse_layout(text.split(","), shape, mesh)
+
+
+def check(space: Space, sharding: Sharding) -> None:
+    """Raise InputError unless an unfolded space allows the sharding, so that an edited file cannot change numbers."""
+    chosen: dict[int, set[int]] = {}
+    for node, family in space.family_of.items():
+        options = {index for index, strategy in enumerate(family.strategies) if strategy == sharding.strategies[node]}
+        chosen[family.choice] = chosen.get(family.choice, options) & options
+        if not chosen[family.choice]:
+            raise InputError(f"its strategy for {node.label or node.name} is not one that is allowed here")
+    for value, (node, output) in space.graph.producers.items():
+        made = sharding.strategies[node].outputs[output]
+        reached = {State(backward, made) for backward in {node.backward, node.backward or node.outlives_step}}
+        pending = [move for move in sharding.moves[value] if _is_valid(move)]
+        while ready := [move for move in pending if move.source in reached and move.target not in reached]:
+            reached.add(ready[0].target)
+            pending.remove(ready[0])
+        needed = {State(user.backward, sharding.strategies[user].inputs[i]) for user, i in space.graph.consumers[value]}
+        if pending or needed - reached or not all(map(_is_valid, sharding.moves[value])):
+            raise InputError(f"its moves for {value.name} do not lead to the layouts that are needed")
+
+
+def _is_valid(move: Move) -> bool:
+    changes = [pair for pair in zip(move.source.layout, move.target.layout, strict=True) if pair[0] != pair[1]]
+    if move.source.backward != move.target.backward:
+        return not changes
+    return len(changes) == 1 and is_single_step(*changes[0])

@@ -1,0 +1,171 @@
+"""Everything that a plan may choose: the strategies of each node, with repeated nodes sharing one choice."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from autoplan.graph import Graph, Node, Value
+from autoplan.layout import Layout, Shape, is_storable, replicated
+from autoplan.rules import Cut, Rule, Strategy, apply_roles, rule_of, strategies_of, unsplittable
+from autoplan.rules.registry import dims
+from autoplan.rules.rule import bind
+from autoplan.search.costs import Machine
+from autoplan.search.dimensions import Dimensions
+from autoplan.search.repeats import first_occurrences
+
+# For each mesh axis, the factors of which it must cut one if it can, and no other. None leaves the axis free.
+Wanted = tuple[frozenset[str] | None, ...]
+
+
+@dataclass(frozen=True)
+class Demands:
+    """What pins and recipes ask of a plan."""
+
+    layouts: Mapping[Node, Layout] = field(default_factory=dict)
+    strategies: Mapping[Node, Strategy] = field(default_factory=dict)
+    factors: Mapping[Node, Wanted] = field(default_factory=dict)
+    # Whether a weight that forward gathered may be kept for backward.
+    keep_weights: bool = True
+
+
+@dataclass(eq=False)
+class Family:
+    """Nodes that are alike and take the same strategy. Several families may follow one choice."""
+
+    nodes: list[Node]
+    choice: int
+    strategies: list[Strategy]
+    times: list[float]
+
+
+@dataclass(eq=False)
+class Flow:
+    """Values with alike producers and consumers, which take the same moves."""
+
+    values: list[Value]
+    producer: tuple[Family, int]
+    consumers: list[tuple[Family, int]]
+
+
+class Analysis:
+    """What is known of a graph whatever the mesh."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.rules: dict[Node, Rule] = {}
+        self.without_rule: list[Node] = []
+        known: dict[str, Rule | None] = {}
+        for node in graph.nodes:
+            if node.signature not in known:
+                known[node.signature] = _rule(node)
+            self.rules[node] = known[node.signature] or unsplittable(node)
+            if known[node.signature] is None and node.kind == "op":
+                self.without_rule.append(node)
+        self.dimensions = Dimensions(graph, self.rules)
+
+    @cached_property
+    def counterparts(self) -> dict[Node, Node]:
+        """For each op, the one in its place in the first of its repeated blocks."""
+        nodes = self.graph.of_kind("op")
+        outlines = [(node.target, node.backward, *(v.shape for v in node.inputs + node.outputs)) for node in nodes]
+        return {node: nodes[index] for node, index in zip(nodes, first_occurrences(outlines), strict=True)}
+
+
+def _rule(node: Node) -> Rule | None:
+    if node.kind in ("parameter", "input"):
+        return bind(node, f"-> {dims(len(node.outputs[0].shape))}", localize=None)
+    return rule_of(node) if node.kind == "op" else None
+
+
+class Space:
+    def __init__(self, analysis: Analysis, machine: Machine, demands: Demands, fold: bool) -> None:
+        self.analysis, self.machine, self.demands = analysis, machine, demands
+        self.graph = analysis.graph
+        self.family_of: dict[Node, Family] = {}
+        # The family that leads each choice.
+        self.choices: list[Family] = []
+        self._families: dict[Hashable, Family] = {}
+        self._enumerated: dict[Hashable, list[Strategy]] = {}
+        self._counterparts = analysis.counterparts if fold else {}
+        for node in self.graph.nodes:
+            self._add(node)
+        self.families = list(self._families.values())
+        self.flows = self._flows()
+
+    @property
+    def is_folded(self) -> bool:
+        return any(len(family.nodes) > 1 for family in self.choices)
+
+    def _add(self, node: Node) -> None:
+        leader, output = self._leader(node)
+        demand = (self.demands.layouts.get(node), self.demands.strategies.get(node), self.demands.factors.get(node))
+        key = (node.signature, (leader, output) if leader else (self._place(node), demand))
+        if key not in self._families:
+            strategies = self._following(node, leader, output) if leader else self._own(node)
+            times = [self.machine.node_time(node, strategy) for strategy in strategies]
+            self._families[key] = Family([], leader.choice if leader else len(self.choices), strategies, times)
+            if leader is None:
+                self.choices.append(self._families[key])
+        self.family_of[node] = self._families[key]
+        self.family_of[node].nodes.append(node)
+
+    def _leader(self, node: Node) -> tuple[Family | None, int]:
+        """The family whose choice settles this node's strategy, and the output that it copies."""
+        if node.kind == "lazy output" and node not in self.demands.layouts:
+            producer, output = self.graph.producers[node.inputs[0]]
+            return self.family_of[producer], output
+        if node.leader is None or (node.kind != "op" and node.leader.kind != "parameter"):
+            return None, 0
+        return self.family_of[node.leader], 0
+
+    def _place(self, node: Node) -> Hashable:
+        if node.kind == "op":
+            return self._counterparts.get(node, node)
+        if node.kind == "parameter" and self._counterparts:
+            uses = self.graph.consumers[node.outputs[0]]
+            return frozenset((self._counterparts.get(user, user), index) for user, index in uses if not user.backward)
+        return node
+
+    def _following(self, node: Node, leader: Family, output: int) -> list[Strategy]:
+        if node.kind == "op":
+            return [apply_roles(self.analysis.rules[node], strategy.roles) for strategy in leader.strategies]
+        return [Strategy((strategy.outputs[output],), ()) for strategy in leader.strategies]
+
+    def _own(self, node: Node) -> list[Strategy]:
+        mesh = self.machine.mesh
+        if node in self.demands.layouts or node.kind not in ("op", "parameter", "input"):
+            layout = self.demands.layouts.get(node, replicated(mesh))
+            return [Strategy((layout,) * len(node.inputs), (layout,) * len(node.outputs), (None,) * len(mesh))]
+        parts = self.analysis.dimensions.parts(node) if node.kind == "op" else {}
+        key = (node.signature, tuple(map(tuple, parts.values())))
+        if key not in self._enumerated:
+            found = strategies_of(node, self.analysis.rules[node], mesh, parts)
+            self._enumerated[key] = found if node.kind == "op" else _storable(node, found, mesh)
+        if node in self.demands.strategies:
+            return [strategy for strategy in self._enumerated[key] if strategy == self.demands.strategies[node]]
+        wanted = self.demands.factors.get(node)
+        return _as_wanted(self._enumerated[key], wanted) if wanted else self._enumerated[key]
+
+    def _flows(self) -> list[Flow]:
+        flows: dict[Hashable, Flow] = {}
+        for value, (node, output) in self.graph.producers.items():
+            consumers = list(dict.fromkeys((self.family_of[user], index) for user, index in self.graph.consumers[value]))
+            producer = (self.family_of[node], output)
+            flows.setdefault((producer, frozenset(consumers)), Flow([], producer, consumers)).values.append(value)
+        return list(flows.values())
+
+
+def _storable(node: Node, strategies: list[Strategy], mesh: Shape) -> list[Strategy]:
+    return [strategy for strategy in strategies if is_storable(node.outputs[0].shape, strategy.outputs[0], mesh)]
+
+
+def _as_wanted(strategies: list[Strategy], wanted: Wanted) -> list[Strategy]:
+    def cuts_as_wanted(strategy: Strategy) -> int:
+        pairs = zip(strategy.roles, wanted, strict=True)
+        cuts = [role.factor in factors for role, factors in pairs if factors is not None and isinstance(role, Cut)]
+        return len(cuts) if all(cuts) else -1
+
+    most = max(map(cuts_as_wanted, strategies))
+    return [strategy for strategy in strategies if cuts_as_wanted(strategy) == most]

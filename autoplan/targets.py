@@ -1,0 +1,49 @@
+"""The devices to plan for, from a mesh, a shape, and what the machine says of itself."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Sequence
+
+import torch
+from pydantic import ValidationError
+from torch.distributed.device_mesh import DeviceMesh
+
+from autoplan.errors import InputError, Notice
+from autoplan.plan import Mesh
+from autoplan.search.planner import Target
+from autoplan.validation import describe_problems
+from cost_models import Cluster, load_cluster, preset_for_device, with_overrides
+
+
+def target_of(mesh: DeviceMesh | Sequence[int], cluster: Cluster | None) -> Target:
+    if isinstance(mesh, DeviceMesh):
+        described = _mesh(mesh.shape, mesh.mesh_dim_names)
+        return Target(cluster or detect_cluster(mesh.device_type), described, tuple(mesh.mesh.flatten().tolist()))
+    return Target(cluster or detect_cluster("cuda" if torch.cuda.is_available() else "cpu"), _mesh(mesh, None))
+
+
+def _mesh(shape: Sequence[int], names: tuple[str, ...] | None) -> Mesh:
+    if not isinstance(shape, (tuple, list)):
+        raise InputError(f"A mesh is a DeviceMesh or a shape such as (8,) or (8, 8), not {shape!r}.")
+    try:
+        return Mesh(shape=tuple(shape), names=names)
+    except ValidationError as error:
+        raise InputError(f"Bad mesh {tuple(shape)}:\n{describe_problems(error, Mesh)}") from None
+
+
+def detect_cluster(device_type: str) -> Cluster:
+    if device_type == "cpu":
+        return load_cluster("cpu")
+    if device_type != "cuda":
+        raise InputError(f"Only CPU and CUDA meshes are supported, not {device_type!r}.")
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    preset = preset_for_device(gpu.name)
+    if preset is None:
+        message = f"No preset describes the {gpu.name}, so an A100's speeds are assumed. Pass a cluster file."
+        warnings.warn(message, Notice, stacklevel=2)
+    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", torch.cuda.device_count()))
+    cluster = load_cluster(preset or "a100")
+    reserve = min(cluster.device.reserve, gpu.total_memory // 4)
+    return with_overrides(cluster, {"devices_per_node": per_node, "device": {"memory": gpu.total_memory, "reserve": reserve}})
