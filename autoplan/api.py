@@ -1,10 +1,10 @@
 """The journey from a model to a running program.
 
-    capture   the model and a call, to a graph of forward and backward      autoplan/capture
-    rules     how each op may be split                                      autoplan/rules
-    search    strategies and their costs, to an ILP, to a Plan              autoplan/search, solver, cost_models
-    lowering  the graph and the plan, to one rank's program                 autoplan/lowering
-    runtime   DTensor parameters, and a forward that runs the program       autoplan/runtime
+capture   the model and a call, to a graph of forward and backward      autoplan/capture
+rules     how each op may be split                                      autoplan/rules
+search    strategies and their costs, to an ILP, to a Plan              autoplan/search, solver, cost_models
+lowering  the graph and the plan, to one rank's program                 autoplan/lowering
+runtime   DTensor parameters, and a forward that runs the program       autoplan/runtime
 """
 
 from __future__ import annotations
@@ -63,7 +63,9 @@ def parallelize(
         maker = VariantMaker(Rank(mesh), control, target_of(mesh, chosen.cluster), chosen, saved)
         return maker, None if args is None and kwargs is None else example_call(model.forward, args, kwargs)
 
-    (maker, call), models = control.on_every_rank(validate, lambda _: [(k, x.shape) for k, x in model.state_dict().items() if torch.is_tensor(x)])
+    (maker, call), models = control.on_every_rank(
+        validate, lambda _: [(k, x.shape) for k, x in model.state_dict().items() if torch.is_tensor(x)]
+    )
     if any(other != models[0] for other in models):
         raise InputError("The ranks hold different models. Each must build the same one.")
     forward = ParallelForward(model, maker)
@@ -84,7 +86,9 @@ def make_plan(
     return planner_for(model, mesh, args, kwargs, Options.of(options)).search()
 
 
-def planner_for(model: nn.Module, mesh: Sequence[int] | DeviceMesh, args: Args, kwargs: Kwargs, options: Options) -> Planner:
+def planner_for(
+    model: nn.Module, mesh: Sequence[int] | DeviceMesh, args: Args, kwargs: Kwargs, options: Options
+) -> Planner:
     check_model(model)
     target = target_of(mesh, options.cluster)
     forward = model.forward.original if isinstance(model.forward, ParallelForward) else model.forward

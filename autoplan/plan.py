@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+from collections import Counter
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
@@ -48,6 +49,15 @@ class Mesh(_Part):
         tuple[Annotated[int, Field(gt=0)], ...], Field(min_length=1, max_length=MOST_AXES), AfterValidator(_check_size)
     ]
     names: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(cls, shape: Any, names: tuple[str, ...] | None = None) -> Mesh:
+        if not isinstance(shape, (tuple, list)):
+            raise InputError(f"A mesh is a DeviceMesh or a shape such as (8,) or (8, 8), not {shape!r}.")
+        try:
+            return cls(shape=tuple(shape), names=names)
+        except ValidationError as error:
+            raise InputError(f"Bad mesh {str(tuple(shape))[:80]}:\n{describe_problems(error, cls)}") from None
 
 
 class Settings(_Part):
@@ -126,7 +136,7 @@ class Plan(_Part):
     def load(cls, path: str | os.PathLike[str]) -> Plan:
         name = repr(os.fspath(path))
         try:
-            data = json.loads(read_text(path, LARGEST_FILE))
+            data = json.loads(read_text(path, LARGEST_FILE), object_pairs_hook=_without_duplicates)
         except ClusterError as error:
             raise InputError(str(error)) from None
         except (ValueError, RecursionError) as error:
@@ -136,7 +146,9 @@ class Plan(_Part):
         if version is None:
             raise InputError(f"The file {name} is not a plan: it has no format_version.")
         if isinstance(version, int) and version > FORMAT_VERSION:
-            raise InputError(f"The plan {name} has format version {version}, newer than this autoplan reads. Upgrade it.")
+            raise InputError(
+                f"The plan {name} has format version {version}, newer than this autoplan reads. Upgrade it."
+            )
         try:
             return cls.model_validate(data)
         except ValidationError as error:
@@ -146,7 +158,16 @@ class Plan(_Part):
         return summary(self)
 
     def __repr__(self) -> str:
-        return f"Plan(mesh={self.mesh.shape}, step_time_s={self.estimate.step_time_s:.4g}, status={self.solver.status!r})"
+        return (
+            f"Plan(mesh={self.mesh.shape}, step_time_s={self.estimate.step_time_s:.4g}, status={self.solver.status!r})"
+        )
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table = dict(pairs)
+    if len(table) < len(pairs):
+        raise ValueError(f"it has the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} twice")
+    return table
 
 
 def _one_entry_per_line(data: Any, depth: int = 0) -> str:

@@ -7,30 +7,19 @@ import warnings
 from collections.abc import Sequence
 
 import torch
-from pydantic import ValidationError
 from torch.distributed.device_mesh import DeviceMesh
 
 from autoplan.errors import InputError, Notice
 from autoplan.plan import Mesh
 from autoplan.search.planner import Target
-from autoplan.validation import describe_problems
 from cost_models import Cluster, load_cluster, preset_for_device, with_overrides
 
 
 def target_of(mesh: DeviceMesh | Sequence[int], cluster: Cluster | None) -> Target:
     if isinstance(mesh, DeviceMesh):
-        described = _mesh(mesh.shape, mesh.mesh_dim_names)
+        described = Mesh.of(mesh.shape, mesh.mesh_dim_names)
         return Target(cluster or detect_cluster(mesh.device_type), described, tuple(mesh.mesh.flatten().tolist()))
-    return Target(cluster or detect_cluster("cuda" if torch.cuda.is_available() else "cpu"), _mesh(mesh, None))
-
-
-def _mesh(shape: Sequence[int], names: tuple[str, ...] | None) -> Mesh:
-    if not isinstance(shape, (tuple, list)):
-        raise InputError(f"A mesh is a DeviceMesh or a shape such as (8,) or (8, 8), not {shape!r}.")
-    try:
-        return Mesh(shape=tuple(shape), names=names)
-    except ValidationError as error:
-        raise InputError(f"Bad mesh {tuple(shape)}:\n{describe_problems(error, Mesh)}") from None
+    return Target(cluster or detect_cluster("cuda" if torch.cuda.is_available() else "cpu"), Mesh.of(mesh))
 
 
 def detect_cluster(device_type: str) -> Cluster:
@@ -46,4 +35,6 @@ def detect_cluster(device_type: str) -> Cluster:
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", torch.cuda.device_count()))
     cluster = load_cluster(preset or "a100")
     reserve = min(cluster.device.reserve, gpu.total_memory // 4)
-    return with_overrides(cluster, {"devices_per_node": per_node, "device": {"memory": gpu.total_memory, "reserve": reserve}})
+    return with_overrides(
+        cluster, {"devices_per_node": per_node, "device": {"memory": gpu.total_memory, "reserve": reserve}}
+    )

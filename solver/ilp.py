@@ -51,7 +51,7 @@ class Ilp:
         self.overshoot = self._variable(OVERSHOOT_PRICE / self.scale, upper=None)
         self._add_capacities()
         self.model.setObjective(_expression(self.objective))
-        backend = pulp.HiGHS(msg=False, mip=False)
+        backend = pulp.HiGHS(msg=False, mip=False, threads=1)
         backend.createAndConfigureSolver(self.model)
         backend.buildSolverModel(self.model)
         self.highs: highspy.Highs = self.model.solverModel
@@ -166,7 +166,10 @@ class Ilp:
 
     def _run(self, seconds: float) -> highspy.HighsModelStatus:
         self.highs.setOptionValue("time_limit", max(seconds, 0.01))
-        self.highs.run()
+        if self.highs.run() == highspy.HighsStatus.kError:
+            # HiGHS refuses to run if other code in this process has started it with another number of threads.
+            highspy.Highs.resetGlobalScheduler(True)
+            self.highs.run()
         return self.highs.getModelStatus()
 
     def _values(self) -> np.ndarray:

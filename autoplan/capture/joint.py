@@ -81,7 +81,9 @@ class _Builder:
         if isinstance(meta["val"], torch.Tensor):
             outputs = {recorded: _value(name, meta["val"])}
         else:
-            outputs = {user: _value(f"{name}.{user.args[1]}", user.meta["val"], user.args[1]) for user in recorded.users}
+            outputs = {
+                user: _value(f"{name}.{user.args[1]}", user.meta["val"], user.args[1]) for user in recorded.users
+            }
         self.values.update(outputs)
         arguments = (recorded.args, dict(recorded.kwargs))
         args, kwargs = map_values(arguments, lambda node: self._use(self.values[node], meta["backward"]), fx.Node)
@@ -89,7 +91,9 @@ class _Builder:
         site = leader.random_site if leader else meta["site"]
         values = tuple(outputs.values())
         label = meta.get("label", "")
-        self._add(Node(name, "op", values, recorded.target, args, kwargs, meta["backward"], label, meta["line"], site, leader))
+        self._add(
+            Node(name, "op", values, recorded.target, args, kwargs, meta["backward"], label, meta["line"], site, leader)
+        )
 
     def add_exit(self, end: Exit) -> None:
         value = self._use(self.values[end.node], end.backward)

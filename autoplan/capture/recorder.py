@@ -75,7 +75,7 @@ class Recorder(TorchDispatchMode):
         if self.backward and site is not None and (site, target) in self._draws:
             # Checkpointing has rewound the generator to repeat a draw. Use the first one, whatever its layout.
             return self._draws[site, target]
-        node = self.graph.call_function(target, tuple(args), dict(kwargs))
+        node = self.graph.call_function(target, tuple(args), dict(kwargs), name=target_name(target).split(".")[-1])
         node.meta.update({taint: any(n.meta[taint] for n in node.all_input_nodes) for taint in _TAINTS})
         node.meta.update(backward=self.backward, line=current_line(), site=site)
         if site is not None and _is_random(target, args):
@@ -143,7 +143,9 @@ class Recorder(TorchDispatchMode):
     def _as_strided(self, tensor: torch.Tensor, size: Any, stride: Any, offset: int | None = None) -> Traced:
         root = self._traced(tensor).alias.root
         memory = self.view(ops.restride, Traced.of(root), root.strides)
-        return self.view(aten.as_strided.default, memory, size, stride, tensor.storage_offset() if offset is None else offset)
+        return self.view(
+            aten.as_strided.default, memory, size, stride, tensor.storage_offset() if offset is None else offset
+        )
 
     def _change_view(self, func: Any, args: Any, kwargs: Any) -> torch.Tensor:
         tensor, pure = args[0], _pure_variant(func)
@@ -166,7 +168,9 @@ class Recorder(TorchDispatchMode):
             news = self.record(ops.mutated, (str(func), written), named)
         for target, new in zip(targets, news, strict=False):
             if new.shape != target.shape:
-                raise CaptureError(f"{func} at {current_line()} resizes the tensor it writes to. Use its result instead.")
+                raise CaptureError(
+                    f"{func} at {current_line()} resizes the tensor it writes to. Use its result instead."
+                )
             if new.dtype != target.dtype:
                 new = self.record(aten._to_copy.default, (new,), {"dtype": target.dtype})
             self._traced(target).alias.write(self.read(new), self.emit)

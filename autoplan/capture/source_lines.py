@@ -13,13 +13,15 @@ import numpy as np
 import torch
 
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, np.__path__[0] + os.sep)
-_OUTSIDE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_BUILT_IN_MODELS = os.path.join(_OUTSIDE, "models")
+_STANDARD = os.path.dirname(random.__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_BUILT_IN_MODELS = os.path.join(_PACKAGE, "models")
 
 
 def _is_users(path: str) -> bool:
-    ours = path.startswith(_OUTSIDE) and not path.startswith(_BUILT_IN_MODELS)
-    return not (ours or path.startswith(_LIBRARIES) or path == random.__file__ or path.endswith("contextlib.py"))
+    ours = path.startswith(_PACKAGE) and not path.startswith(_BUILT_IN_MODELS)
+    standard = path.startswith((_STANDARD, "<frozen")) and "-packages" not in path
+    return not (ours or standard or path.startswith(_LIBRARIES))
 
 
 def current_line() -> str:

@@ -163,7 +163,9 @@ def _updates(recorder: Recorder, versions: dict[fx.Node, int]) -> list[Exit]:
         if source.alias.version != versions.get(node, 0) and node.meta["kind"] != "tangent"
     }
     versions.update({node: source.alias.version for node, source in written.items()})
-    return [Exit("update", node.meta["label"], recorder.read(x), recorder.backward, node) for node, x in written.items()]
+    return [
+        Exit("update", node.meta["label"], recorder.read(x), recorder.backward, node) for node, x in written.items()
+    ]
 
 
 def find_loss(outputs: dict[str, torch.Tensor]) -> str | None:
@@ -192,7 +194,9 @@ def _assignments(snapshot: Snapshot, recorder: Recorder) -> dict[tuple[str, str]
     return {
         place: item
         for place, item in snapshot.assigned().items()
-        if is_plain(item) or is_news(item) or (isinstance(item, torch.Tensor) and item.is_leaf and not item.requires_grad)
+        if is_plain(item)
+        or is_news(item)
+        or (isinstance(item, torch.Tensor) and item.is_leaf and not item.requires_grad)
     }
 
 

@@ -121,7 +121,9 @@ def _trimmed(piece: Tensor, cut: Window) -> Tensor:
 
 def _stacked(x: Tensor, cut: Window) -> Tensor:
     """Every rank's padded piece, along a new first dimension."""
-    x = _resized(x, cut, cut.size, cut.ranks * cut.chunk).unflatten(cut.dim, (cut.outer, cut.ranks, cut.chunk * cut.inner))
+    x = _resized(x, cut, cut.size, cut.ranks * cut.chunk).unflatten(
+        cut.dim, (cut.outer, cut.ranks, cut.chunk * cut.inner)
+    )
     return x.movedim(cut.dim + 1, 0).contiguous().flatten(cut.dim + 1, cut.dim + 2)
 
 

@@ -76,21 +76,25 @@ class _Writer:
         node = step.node
         rule, strategy = self.rules[node], self.sharding.strategies[node]
         piece = piece_of(node, strategy, self.sharding.mesh, self.coordinate)
-        if (fills := idle_outputs(node, strategy, piece)) is not None:
+        if (fills := idle_outputs(node, rule, strategy, piece)) is not None:
             return [
                 self._call(torch.full, (list(shape), fill), {"dtype": value.dtype, "device": self.device})
                 for value, shape, fill in zip(node.outputs, piece.outputs, fills, strict=True)
             ]
         given = (self.held[held] for held in step.inputs)
         inputs = iter([self.graph.call_method("contiguous", (x,)) for x in given] if rule.dense else given)
-        args, kwargs = map_values(on_device((local_args(node, rule, piece), node.kwargs), self.device), lambda _: next(inputs))
+        args, kwargs = map_values(
+            on_device((local_args(node, rule, piece), node.kwargs), self.device), lambda _: next(inputs)
+        )
         if node.random_site is not None:
             stream = stream_of(node.random_site, strategy, self.coordinate)
             users_state = self._call(begin_draw, (self.device, self.seed, stream))
         result = self._call(node.target, args, kwargs, node.name)
         if node.random_site is not None:
             self._call(end_draw, (self.device, users_state))
-        return [result if v.position is None else self._call(operator.getitem, (result, v.position)) for v in node.outputs]
+        return [
+            result if v.position is None else self._call(operator.getitem, (result, v.position)) for v in node.outputs
+        ]
 
     def _call(self, target: Any, args: tuple[Any, ...], kwargs: Any = None, name: str | None = None) -> fx.Node:
         return self.graph.call_function(target, args, kwargs, name=name)

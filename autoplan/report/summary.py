@@ -58,10 +58,15 @@ def _collectives(plan: Plan) -> list[str]:
         counts[collective.axis, collective.kind] += collective.count
         sizes[collective.axis, collective.kind] += collective.count * collective.bytes
     names = dict(enumerate(plan.mesh.names or ()))
-    rows = [(kind, names.get(axis, str(axis)), str(n), format_bytes(sizes[axis, kind])) for (axis, kind), n in sorted(counts.items())]
+    rows = [
+        (kind, names.get(axis, str(axis)), str(n), format_bytes(sizes[axis, kind]))
+        for (axis, kind), n in sorted(counts.items())
+    ]
     return table([("Collective", "Axis", "Per step", "Size"), *rows], right={2, 3}) if rows else ["No collectives."]
 
 
 def _replicated(plan: Plan) -> list[str]:
     rows = [(op.op, str(op.count), format_seconds(op.time_s), op.line) for op in plan.replicated_ops[:MOST_ROWS]]
-    return table([("Replicated, for lack of a rule", "Count", "Predicted", "Where"), *rows], right={1, 2}) if rows else []
+    return (
+        table([("Replicated, for lack of a rule", "Count", "Predicted", "Where"), *rows], right={1, 2}) if rows else []
+    )

@@ -15,7 +15,10 @@ def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[st
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     aligned = (
-        (cell.rjust(width) if index in right else cell.ljust(width) for index, (cell, width) in enumerate(zip(row, widths, strict=True)))
+        (
+            cell.rjust(width) if index in right else cell.ljust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
         for row in cells
     )
     return ["  ".join(row).rstrip() for row in aligned]

@@ -71,7 +71,9 @@ def check_node(node: Node, rule: Rule, tensors: Mapping[Value, torch.Tensor], me
 def _check_strategy(node: Node, rule: Rule, strategy: Strategy, tensors: Mapping[Value, Any], mesh: Shape) -> None:
     results = {}
     for coordinate in itertools.product(*map(range, mesh)):
-        inputs = [_share(tensors[v], layout, mesh, coordinate) for v, layout in zip(node.inputs, strategy.inputs, strict=True)]
+        inputs = [
+            _share(tensors[v], layout, mesh, coordinate) for v, layout in zip(node.inputs, strategy.inputs, strict=True)
+        ]
         results[coordinate] = _run_piece(node, rule, strategy, inputs, mesh, coordinate)
     for index, (value, layout) in enumerate(zip(node.outputs, strategy.outputs, strict=True)):
         split_axes = [axis for axis, placement in enumerate(layout) if placement not in (SUM, MAX)]
@@ -87,10 +89,14 @@ def _check_strategy(node: Node, rule: Rule, strategy: Strategy, tensors: Mapping
 
 def _run_piece(node: Node, rule: Rule, strategy: Strategy, inputs: list[Any], mesh: Shape, at: Shape) -> list[Any]:
     piece = piece_of(node, strategy, mesh, at)
-    if (fills := idle_outputs(node, strategy, piece)) is not None:
-        return [torch.full(s, fill, dtype=v.dtype) for v, s, fill in zip(node.outputs, piece.outputs, fills, strict=True)]
+    if (fills := idle_outputs(node, rule, strategy, piece)) is not None:
+        return [
+            torch.full(s, fill, dtype=v.dtype) for v, s, fill in zip(node.outputs, piece.outputs, fills, strict=True)
+        ]
     remaining = iter(inputs if rule.dense else map(_transposed_in_memory, inputs))
-    arguments = on_device((local_args(node, rule, piece), node.kwargs), inputs[0].device if inputs else torch.device("cpu"))
+    arguments = on_device(
+        (local_args(node, rule, piece), node.kwargs), inputs[0].device if inputs else torch.device("cpu")
+    )
     args, kwargs = map_values(arguments, lambda _: next(remaining))
     result = node.target(*args, **kwargs)
     return [result if value.position is None else result[value.position] for value in node.outputs]

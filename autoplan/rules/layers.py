@@ -126,7 +126,7 @@ SPATIAL = {
     for name in names.split()
     for op in overloads(f"{name} {name}_backward")
 }
-UPSAMPLING = "nearest1d linear1d nearest2d bilinear2d bicubic2d nearest3d trilinear3d".split()
+UPSAMPLING = ["nearest1d", "linear1d", "nearest2d", "bilinear2d", "bicubic2d", "nearest3d", "trilinear3d"]
 
 rule_for(*SPATIAL)(lambda node: alike(node, f"... {_whole(SPATIAL[node.target])}"))
 

@@ -15,7 +15,10 @@ aten = torch.ops.aten
 
 
 def overloads(names: str) -> list[Any]:
-    return [getattr(getattr(aten, packet), overload or "default") for packet, _, overload in (n.partition(".") for n in names.split())]
+    return [
+        getattr(getattr(aten, packet), overload or "default")
+        for packet, _, overload in (n.partition(".") for n in names.split())
+    ]
 
 
 LINEAR_IN_FIRST = [

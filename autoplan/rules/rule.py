@@ -77,7 +77,9 @@ def bind(node: Node, text: str, sizes: Mapping[str, int] | None = None, **traits
     splittable = {name: known[name] for place in places for name in place if is_splittable(name)}
     if any(0 in value.shape for value in values):
         splittable = {}
-    inputs, outputs = ([{n: f for n, f in place.items() if n in splittable} for place in side] for side in (inputs, outputs))
+    inputs, outputs = (
+        [{n: f for n, f in place.items() if n in splittable} for place in side] for side in (inputs, outputs)
+    )
     compound = frozenset(name for operand in operands for dim in operand if len(dim) > 1 for name in dim)
     return Rule(tuple(inputs), tuple(outputs), splittable, compound, **traits)
 
@@ -113,7 +115,9 @@ def _spell_out(operand: Operand, value: Value, node: Node, text: str) -> Operand
 def _solve_sizes(
     operands: Sequence[Operand], values: Sequence[Value], known: dict[str, int], node: Node, text: str
 ) -> dict[str, int]:
-    dims = [pair for operand, value in zip(operands, values, strict=True) for pair in zip(operand, value.shape, strict=True)]
+    dims = [
+        pair for operand, value in zip(operands, values, strict=True) for pair in zip(operand, value.shape, strict=True)
+    ]
     known |= {factor: int(factor) for dim, _ in dims for factor in dim if factor.isdigit()}
     # A dimension of size one may be broadcast, so it speaks last.
     for dim, size in sorted(dims, key=lambda pair: (pair[1] == 1, len(pair[0]))) * 2:
@@ -124,7 +128,9 @@ def _solve_sizes(
     for dim, size in dims:
         unknown = [factor for factor in dim if factor not in known]
         rest = math.prod(known[factor] for factor in dim if factor in known)
-        fits = (len(unknown) == 1 and not is_named(unknown[0]) and rest and size % rest == 0) or (not unknown and size == rest)
+        fits = (len(unknown) == 1 and not is_named(unknown[0]) and rest and size % rest == 0) or (
+            not unknown and size == rest
+        )
         if not fits and size > 1:
             shapes = ", ".join(str(list(value.shape)) for value in values)
             raise RuleError(

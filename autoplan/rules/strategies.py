@@ -38,7 +38,7 @@ def strategies_of(
     node: Node, rule: Rule, mesh: Shape, parts: Mapping[str, Collection[Part]] | None = None
 ) -> list[Strategy]:
     """The replicated strategy comes first. `parts` names the parts of factors that are worth splitting alone."""
-    picks: list[None | int | tuple[str, Part]] = [None]
+    picks: list[int | tuple[str, Part] | None] = [None]
     if all(value.dtype.is_floating_point for value in node.outputs):
         linear = enumerate(rule.linear)
         picks += [index for index, inputs in linear if all(node.inputs[i].dtype.is_floating_point for i in inputs)]
@@ -64,10 +64,12 @@ def apply_roles(rule: Rule, roles: tuple[Role, ...]) -> Strategy:
         return SUM if role is not None and (index is None or index in rule.linear[role]) else R
 
     inputs = tuple(tuple(place(role, factors, i) for role in roles) for i, factors in enumerate(rule.inputs))
-    return Strategy(inputs, tuple(tuple(place(role, factors, None) for role in roles) for factors in rule.outputs), roles)
+    return Strategy(
+        inputs, tuple(tuple(place(role, factors, None) for role in roles) for factors in rule.outputs), roles
+    )
 
 
-def _roles(picked: Sequence[None | int | tuple[str, Part]], rule: Rule, mesh: Shape) -> Iterator[tuple[Role, ...]]:
+def _roles(picked: Sequence[int | tuple[str, Part] | None], rule: Rule, mesh: Shape) -> Iterator[tuple[Role, ...]]:
     """Axes that pick the same part cut it in turn, in every order."""
     groups = defaultdict(list)
     for axis, pick in enumerate(picked):

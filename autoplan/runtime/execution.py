@@ -56,7 +56,9 @@ class Variant:
     def draws(self) -> dict[str, Strategy]:
         """The strategies of forward's random ops, on which what they draw depends."""
         strategies = self.sharding.strategies.items()
-        return {node.name: strategy for node, strategy in strategies if node.random_site is not None and not node.backward}
+        return {
+            node.name: strategy for node, strategy in strategies if node.random_site is not None and not node.backward
+        }
 
     def layout(self, node: Node) -> Layout:
         strategy = self.sharding.strategies[node]
@@ -93,13 +95,17 @@ class Execution:
     def commit(self, replay: Callable[[Execution, frozenset[str]], Execution]) -> dict[str, Tensor]:
         """The outputs. `replay` runs this call again, for a backward from other outputs than were planned."""
         self._write_back(self.results)
-        outputs = {node.label: self._output(node, x) for node, x in self.results.items() if node.kind.endswith("output")}
+        outputs = {
+            node.label: self._output(node, x) for node, x in self.results.items() if node.kind.endswith("output")
+        }
         self.results = {}
         if not self.variant.capture.differentiable:
             return outputs
         # A tensor that a module kept from an earlier step may belong to a graph that is gone.
         sources = self.sources.items()
-        keys = [key for key, x in sources if x.requires_grad and (key[0] != "buffer" or key in self.variant.differentiated)]
+        keys = [
+            key for key, x in sources if x.requires_grad and (key[0] != "buffer" or key in self.variant.differentiated)
+        ]
         attached = _Backward.apply(self, replay, outputs, keys, *(self.sources[key] for key in keys))
         return dict(zip(outputs, attached, strict=True))
 
@@ -129,7 +135,11 @@ class Execution:
 
     def _piece(self, node: Node) -> Tensor:
         tensor = self.before.get(key_of(node), self.sources[key_of(node)])
-        return local_tensor(tensor) if isinstance(tensor, DTensor) else self.rank.piece(_plain(tensor), self.variant.layout(node))
+        return (
+            local_tensor(tensor)
+            if isinstance(tensor, DTensor)
+            else self.rank.piece(_plain(tensor), self.variant.layout(node))
+        )
 
     def _tangent(self, node: Node, gradient: Tensor) -> Tensor:
         if isinstance(gradient, DTensor):
@@ -166,7 +176,9 @@ class _Backward(torch.autograd.Function):
         ctx.save_for_backward(*run.saved, *(run.sources[key] for key in run.variant.read_by_backward))
         run.saved = []
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(x for name, x in outputs.items() if name not in run.variant.capture.differentiable))
+        ctx.mark_non_differentiable(
+            *(x for name, x in outputs.items() if name not in run.variant.capture.differentiable)
+        )
         return tuple(outputs.values())
 
     @staticmethod

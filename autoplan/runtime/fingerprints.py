@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Iterable
 
 import torch
 
-from autoplan.capture import Call
+from autoplan.capture import Call, Capture
 from autoplan.capture.structure import Constant, Container, Instance, Skeleton
+from autoplan.graph import map_values
 
 
 def shape_digest(call: Call, *modes: bool) -> int:
@@ -15,10 +17,18 @@ def shape_digest(call: Call, *modes: bool) -> int:
     return zlib.crc32(repr((shapes, sorted(_numbers(call.skeleton)), modes)).encode())
 
 
-def value_digest(call: Call) -> int:
+def graph_digest(captured: Capture) -> tuple[str, int, int]:
+    """Unlike the graph's fingerprint, this covers the numbers that were frozen into it."""
+    floats: list[float] = []
+    for node in captured.graph.nodes:
+        map_values((node.args, node.kwargs), floats.append, float)
+    return captured.graph.fingerprint, zlib.crc32(repr(floats).encode()), value_digest(captured.constants.values())
+
+
+def value_digest(tensors: Iterable[torch.Tensor]) -> int:
     """Sums of integers come out the same in any order, on any device. Rows are weighted, so their order counts."""
     total = 0
-    for tensor in call.tensors.values():
+    for tensor in tensors:
         if tensor.numel() and not tensor.is_meta:
             raw = tensor.detach().resolve_conj().reshape(-1).contiguous().as_strided((tensor.numel(),), (1,))
             words = raw.view({1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32))

@@ -42,12 +42,15 @@ class ParallelForward:
         return self.maker.first_plan or self.maker.saved
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        is_inside_trace = not isinstance(next(self.model.parameters(), None), (DTensor, type(None)))
-        if is_inside_trace or any(map(is_cache, (*args, *kwargs.values()))):
+        # A model that calls itself finds its parameters traced or gathered already.
+        is_nested = {isinstance(parameter, DTensor) for parameter in self.model.parameters()} == {False}
+        if is_nested or any(map(is_cache, (*args, *kwargs.values()))):
             with eager.gathered(self.model):
                 return self.original(*args, **kwargs)
         call = Call.of(self.names, args, kwargs)
-        call = replace(call, tensors={k: x.full_tensor() if isinstance(x, DTensor) else x for k, x in call.tensors.items()})
+        call = replace(
+            call, tensors={k: x.full_tensor() if isinstance(x, DTensor) else x for k, x in call.tensors.items()}
+        )
         signature, sources = self._describe(call)
         variant = self._find(signature, sources, Request())
         is_known_to_all, seed = self._agree(call, variant)
@@ -81,7 +84,13 @@ class ParallelForward:
         """All that a graph depends on but for values, and the tensors that it reads."""
         state = read_state(self.model)
         autocast = torch.is_autocast_enabled(self._device) and torch.get_autocast_dtype(self._device)
-        signature = ([*map(describe, call.tensors.values())], torch.is_grad_enabled(), autocast, call.skeleton, state.key)
+        signature = (
+            [*map(describe, call.tensors.values())],
+            torch.is_grad_enabled(),
+            autocast,
+            call.skeleton,
+            state.key,
+        )
         tables = {"parameter": state.parameters, "buffer": state.buffers, "input": call.tensors}
         return signature, {(kind, name): tensor for kind, table in tables.items() for name, tensor in table.items()}
 
@@ -101,7 +110,7 @@ class ParallelForward:
         """One small exchange a step: that all ranks make the same call, that all have its graph, and the seed."""
         mode = (self.model.training, torch.is_grad_enabled())
         seed = draw_seed() if variant and variant.capture.is_random else -1
-        numbers = (shape_digest(call, *mode), value_digest(call), variant is not None, seed)
+        numbers = (shape_digest(call, *mode), value_digest(call.tensors.values()), variant is not None, seed)
         shapes, values, known, seeds = self.maker.control.exchange(*numbers)
         if len(set(shapes)) > 1 or len(set(values)) > 1:
             what = "shapes, settings or modes" if len(set(shapes)) > 1 else "values"
@@ -111,7 +120,9 @@ class ParallelForward:
             )
         return all(known), seeds[0]
 
-    def _run(self, call: Call, signature: Any, sources: Mapping[Key, Tensor], variant: Variant | None, seed: int) -> Execution:
+    def _run(
+        self, call: Call, signature: Any, sources: Mapping[Key, Tensor], variant: Variant | None, seed: int
+    ) -> Execution:
         request = Request()
         while True:
             variant = variant or self._make(call, signature, request)
@@ -127,7 +138,9 @@ class ParallelForward:
             request = Request(assumed=outcomes)
             variant = self._find(signature, sources, request)
 
-    def _replay(self, call: Call, then: Snapshot | None, autocast: Any, run: Execution, used: frozenset[str]) -> Execution:
+    def _replay(
+        self, call: Call, then: Snapshot | None, autocast: Any, run: Execution, used: frozenset[str]
+    ) -> Execution:
         """Run forward again, as the model was then, for a backward from other outputs."""
         assert then is not None
         sources, now = run.original_sources(), Snapshot(self.model)

@@ -6,8 +6,8 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from autoplan.errors import InputError, RunError
-from autoplan.layout import Layout, Shape, Split, chains, replicated
+from autoplan.errors import InputError
+from autoplan.layout import Layout, Shape, chains, replicated
 from autoplan.layout_text import parse_layout
 from autoplan.lowering.collectives import bind_move, moves_through_whole
 from autoplan.torch_private import StridedShard

@@ -18,6 +18,7 @@ from autoplan.options import Options
 from autoplan.plan import Plan
 from autoplan.runtime.control import Control
 from autoplan.runtime.execution import Variant
+from autoplan.runtime.fingerprints import graph_digest
 from autoplan.runtime.rank import Rank
 from autoplan.search import saved
 from autoplan.search.planner import Planner, Target
@@ -50,9 +51,11 @@ class VariantMaker:
             self._check_parameters(model)
             return prepare(model, forward, call, self.target, self.options, request, self.layouts)
 
-        (captured, planner), fingerprints = self.control.on_every_rank(work, lambda made: made[0].graph.fingerprint)
+        (captured, planner), fingerprints = self.control.on_every_rank(work, lambda made: graph_digest(made[0]))
         if len(set(fingerprints)) > 1:
-            raise RunError("The ranks traced different graphs. Each must hold the same model and pass the same whole batch.")
+            raise RunError(
+                "The ranks traced different graphs. Each must hold the same model and pass the same whole batch."
+            )
         graph, draws = captured.graph, same_draws_as.draws if same_draws_as else {}
         strategies = {node: draws[node.name] for node in graph.nodes if node.name in draws}
         planner = replace(planner, settled=replace(planner.settled, strategies=strategies))
@@ -91,4 +94,6 @@ class VariantMaker:
             for name, parameter in parameters.items():
                 expected = self.rank.placements(self.layouts[name]) if name in self.layouts else None
                 if not isinstance(parameter, DTensor) or (self.layouts and parameter.placements != expected):
-                    raise RunError(f"The parameter {name!r} was added or replaced after parallelize. Change the model first.")
+                    raise RunError(
+                        f"The parameter {name!r} was added or replaced after parallelize. Change the model first."
+                    )

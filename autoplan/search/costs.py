@@ -98,7 +98,9 @@ def kernel_of(node: Node, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> 
     if target in (ops.attention, ops.attention_backward):
         backward = target is ops.attention_backward
         (batch, heads, length, width), keys = inputs[backward], inputs[backward + 1]
-        return Attention(batch, heads, keys[1], length, keys[2], width, node.args[7 if backward else 4], backward, dtype)
+        return Attention(
+            batch, heads, keys[1], length, keys[2], width, node.args[7 if backward else 4], backward, dtype
+        )
     if (sizes := _matmul_sizes(node, inputs, outputs[0])) is not None:
         return Matmul(*sizes, dtype)
     moved = [value.nbytes(shape) for value, shape in zip(node.inputs + node.outputs, [*inputs, *outputs], strict=True)]

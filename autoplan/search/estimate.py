@@ -19,7 +19,9 @@ def estimate(analysis: Analysis, sharding: Sharding, steps: list[Step], machine:
         if move:
             seconds["compute" if move.kind == "slice" else "communication"] += machine.move_time(inputs[0].value, move)
         else:
-            seconds["optimizer" if node.kind == "gradient" else "compute"] += machine.node_time(node, sharding.strategies[node])
+            seconds["optimizer" if node.kind == "gradient" else "compute"] += machine.node_time(
+                node, sharding.strategies[node]
+            )
     usage = walk(analysis.graph, steps, machine)
     return Estimate(
         step_time_s=sum(seconds.values()),
@@ -48,6 +50,8 @@ def replicated_ops(analysis: Analysis, sharding: Sharding, machine: Machine) -> 
         if node.inputs:
             groups[node.op_name, node.line].append(node)
     return [
-        ReplicatedOp(op=op, line=line, count=len(nodes), time_s=sum(machine.node_time(n, sharding.strategies[n]) for n in nodes))
+        ReplicatedOp(
+            op=op, line=line, count=len(nodes), time_s=sum(machine.node_time(n, sharding.strategies[n]) for n in nodes)
+        )
         for (op, line), nodes in groups.items()
     ]

@@ -46,7 +46,9 @@ class Formulation:
         return solver.Problem(self.choices, self.networks, capacities)
 
     def capacity(self, rows: MemoryRows, moment: Node, limit: float) -> solver.Capacity:
-        options = {choice: sizes[list(self.allowed[choice])].tolist() for choice, sizes in rows.by_option(moment).items()}
+        options = {
+            choice: sizes[list(self.allowed[choice])].tolist() for choice, sizes in rows.by_option(moment).items()
+        }
         arcs = (rows.by_move(moment, flow, moves) for flow, moves in zip(self.space.flows, self.moves, strict=True))
         return solver.Capacity(limit, options, {index: sizes for index, sizes in enumerate(arcs) if any(sizes)})
 

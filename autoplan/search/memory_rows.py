@@ -49,7 +49,9 @@ class MemoryRows:
             if first.outlives_step:
                 count = sum(node in trained for node in family.nodes)
                 for strategy in family.strategies:
-                    frozen, learning = (resident_bytes(self.machine, first, strategy.outputs[0], t) for t in (False, True))
+                    frozen, learning = (
+                        resident_bytes(self.machine, first, strategy.outputs[0], t) for t in (False, True)
+                    )
                     sizes.append(frozen.total() * (len(family.nodes) - count) + learning.total() * count)
             elif first.kind == "gradient":
                 count = sum(self.position[node] < now for node in family.nodes)

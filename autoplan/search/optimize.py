@@ -96,8 +96,12 @@ class _Search:
 
     def _whole_size(self, axes: list[int]) -> int:
         """An estimate, made without building it: a consumer has about three moves for each layout and axis."""
-        layouts = (max(len(family.strategies) for family, _ in [flow.producer, *flow.consumers]) for flow in self.space.flows)
-        return sum(3 * len(axes) * count * len(flow.consumers) for count, flow in zip(layouts, self.space.flows, strict=True))
+        layouts = (
+            max(len(family.strategies) for family, _ in [flow.producer, *flow.consumers]) for flow in self.space.flows
+        )
+        return sum(
+            3 * len(axes) * count * len(flow.consumers) for count, flow in zip(layouts, self.space.flows, strict=True)
+        )
 
     def _formulation(self, free: Collection[int]) -> Formulation:
         """Each axis that is not free keeps cutting the factors that it cuts now."""

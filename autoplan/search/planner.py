@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 import solver
 from autoplan.errors import DoesNotFitError, InputError
 from autoplan.graph import Graph, Node
-from autoplan.layout import Layout
 from autoplan.layout_text import format_layout
 from autoplan.options import Options
 from autoplan.plan import Estimate, Mesh, Plan, Settings, SolverReport
@@ -89,13 +87,17 @@ class Planner:
         if (adopted.cluster, adopted.settings) == (plan.cluster, plan.settings):
             return adopted
         # The proof was for other costs.
-        unproven = SolverReport(status="feasible", gap=1.0, bound_s=0.0, stopped_by="reuse of a plan made for other costs")
+        unproven = SolverReport(
+            status="feasible", gap=1.0, bound_s=0.0, stopped_by="reuse of a plan made for other costs"
+        )
         return adopted.model_copy(update={"solver": unproven})
 
     def _machine(self) -> Machine:
         name, shape = self.options.optimizer, self.target.mesh.shape
         optimizer = _OPTIMIZERS[name] if isinstance(name, str) else Optimizer(bytes_per_element=name)
-        return Machine(self.target.cluster, shape, axis_groups(self.target.cluster, shape, self.target.ranks), optimizer)
+        return Machine(
+            self.target.cluster, shape, axis_groups(self.target.cluster, shape, self.target.ranks), optimizer
+        )
 
     def _space(self, fold: bool) -> Space:
         demands = self.settled
@@ -108,14 +110,21 @@ class Planner:
 
         def layouts(nodes: list[Node]) -> dict[str, list[str]]:
             return {
-                node.label: list(format_layout(sharding.strategies[node].outputs[0], node.outputs[0].shape, machine.mesh))
+                node.label: list(
+                    format_layout(sharding.strategies[node].outputs[0], node.outputs[0].shape, machine.mesh)
+                )
                 for node in nodes
             }
 
         return Plan(
             mesh=self.target.mesh,
             cluster=self.target.cluster,
-            settings=Settings(strategy=self.options.strategy, optimizer=self.options.optimizer, memory_bytes=self.limit, pins=self.options.pins),
+            settings=Settings(
+                strategy=self.options.strategy,
+                optimizer=self.options.optimizer,
+                memory_bytes=self.limit,
+                pins=self.options.pins,
+            ),
             estimate=estimate(self.analysis, sharding, steps, machine),
             solver=report,
             parameters=layouts(self.graph.of_kind("parameter")),

@@ -43,7 +43,11 @@ def follow_recipe(name: str, analysis: Analysis, mesh: Shape, demands: Demands) 
     tensor_factors = _tensor_parallel_factors(analysis) if recipe.tensor_parallel else {}
     factors: dict[Node, Wanted] = {}
     for node in analysis.graph.of_kind("op", "parameter", "input"):
-        data = frozenset(["d0"] * recipe.shards_weights) if node.kind == "parameter" else analysis.dimensions.batch_factors(node)
+        data = (
+            frozenset(["d0"] * recipe.shards_weights)
+            if node.kind == "parameter"
+            else analysis.dimensions.batch_factors(node)
+        )
         factors[node] = (*[data] * (len(mesh) - 1), tensor_factors.get(node) if recipe.tensor_parallel else data)
     return replace(demands, factors=factors, keep_weights=False)
 

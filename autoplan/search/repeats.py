@@ -32,7 +32,9 @@ def _longest_run(sequence: np.ndarray) -> tuple[int, int, int] | None:
     for period in range(1, min(len(sequence), LONGEST_PERIOD)):
         if len(sequence) - period <= most:
             break
-        breaks = np.concatenate([[-1], np.flatnonzero(sequence[period:] != sequence[:-period]), [len(sequence) - period]])
+        breaks = np.concatenate(
+            [[-1], np.flatnonzero(sequence[period:] != sequence[:-period]), [len(sequence) - period]]
+        )
         at = int(np.argmax(np.diff(breaks)))
         repeated = int(breaks[at + 1] - breaks[at] - 1)
         if repeated > most and 2 * repeated >= period:

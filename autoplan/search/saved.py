@@ -32,7 +32,9 @@ def encode(graph: Graph, sharding: Sharding) -> Program:
         strategy = sharding.strategies[node]
         sides = (map(text, node.inputs, strategy.inputs), map(text, node.outputs, strategy.outputs))
         strategies[node.name] = " -> ".join(" ".join(side) for side in sides).strip()
-    moves = {v.name: "; ".join(move_text(v, move) for move in found) for v in graph.producers if (found := sharding.moves[v])}
+    moves = {
+        v.name: "; ".join(move_text(v, move) for move in found) for v in graph.producers if (found := sharding.moves[v])
+    }
     return Program(fingerprint=graph.fingerprint, strategies=strategies, moves=moves)
 
 

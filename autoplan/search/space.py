@@ -151,7 +151,9 @@ class Space:
     def _flows(self) -> list[Flow]:
         flows: dict[Hashable, Flow] = {}
         for value, (node, output) in self.graph.producers.items():
-            consumers = list(dict.fromkeys((self.family_of[user], index) for user, index in self.graph.consumers[value]))
+            consumers = list(
+                dict.fromkeys((self.family_of[user], index) for user, index in self.graph.consumers[value])
+            )
             producer = (self.family_of[node], output)
             flows.setdefault((producer, frozenset(consumers)), Flow([], producer, consumers)).values.append(value)
         return list(flows.values())

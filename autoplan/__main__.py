@@ -1,0 +1,3 @@
+from autoplan.cli.main import main
+
+main()

@@ -1,0 +1,181 @@
+"""Trains a model on one device and through autoplan, and compares everything that comes out."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+
+from autoplan.api import Args, Kwargs, get_plan, parallelize
+from autoplan.arguments import check_parallelizable, example_call
+from autoplan.capture.structure import flatten, is_cache
+from autoplan.capture.trace import find_loss
+from autoplan.errors import InputError
+from autoplan.launch import run_ranks
+from autoplan.options import Options
+from autoplan.plan import Mesh, Plan
+from autoplan.report.text import printable
+
+Batch = tuple[Sequence[Any], Mapping[str, Any]]
+Loss = Callable[[Any], Tensor]
+# The error allowed, as a share of a tensor's largest element.
+TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
+# A gradient that is zero in exact arithmetic is all rounding, so it is judged against this share of the largest.
+NOISE_FLOOR = 1e-2
+LEARNING_RATE = 1e-3
+
+
+@dataclass(frozen=True)
+class Verification:
+    """True if every tensor agrees on every rank."""
+
+    # Each tensor that differs, in the order in which they are computed.
+    differences: tuple[str, ...]
+    compared: int
+    plan: Plan
+    dropout_turned_off: bool
+
+    @property
+    def ok(self) -> bool:
+        return not self.differences
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        ranks = math.prod(self.plan.mesh.shape)
+        lines = [f"Same numbers as one device: {self.compared} tensors agree on {ranks} ranks."]
+        if self.differences:
+            lines = [f"{len(self.differences)} of {self.compared} tensors differ. The first is {self.differences[0]}."]
+        if not self.plan.collectives:
+            lines.append("The plan splits nothing, so this shows little. The cluster 'ideal' splits all that it can.")
+        if self.dropout_turned_off:
+            lines.append("Dropout was turned off in both runs.")
+        lines += [f"Ran replicated: {op.op} {op.line}" for op in self.plan.replicated_ops]
+        return "\n".join(map(printable, lines))
+
+
+def verify(
+    model: nn.Module,
+    mesh: Sequence[int],
+    args: Args = None,
+    kwargs: Kwargs = None,
+    *,
+    steps: int = 2,
+    loss: Loss | None = None,
+    **options: Any,
+) -> Verification:
+    """Train copies of `model` with SGD, on one device and on local CPU ranks in the shape of `mesh`.
+
+    `loss` takes the model's output; by default it is the model's own, or else the mean square of its outputs.
+    The options are those of `parallelize`, but the cluster is `ideal` unless one is given.
+    """
+    check_parallelizable(model)
+    example_call(model.forward, args, kwargs)
+    if steps < 1:
+        raise InputError(f"steps must be at least 1, not {steps}.")
+    options = options if "plan" in options else {"cluster": "ideal", **options}
+    Options.of({name: value for name, value in options.items() if name != "plan"})
+    shape = Mesh.of(mesh).shape
+    model = copy.deepcopy(model).cpu()
+    turned_off = _turn_off_dropout(model)
+    batches: list[Batch] = [(args or (), kwargs or {})] * steps
+    try:
+        expected = train(copy.deepcopy(model), batches, loss)
+        again = train(copy.deepcopy(model), batches[:1], loss, seed=1)
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        raise InputError(f"The model fails on one device: {type(error).__name__}: {error}") from error
+    first_step = [name for name in again if not name.startswith("final")]
+    if unsteady := differences(*({name: seen[name] for name in first_step} for seen in (again, expected))):
+        raise InputError(f"The model draws random numbers, so two runs on one device differ too: {unsteady[0]}.")
+    results = run_ranks(math.prod(shape), _train_in_parallel, model, shape, batches, loss, options, expected)
+    found = next((found for found, _ in results if found), [])
+    return Verification(tuple(found), len(expected), results[0][1], turned_off)
+
+
+def _train_in_parallel(
+    model: nn.Module, shape: tuple[int, ...], batches: list[Batch], loss: Loss | None, options: Any, expected: Any
+) -> tuple[list[str], Plan]:
+    logging.getLogger("torch.distributed.tensor").setLevel(logging.ERROR)
+    # Spawned ranks share the memory of the tensors that they are sent.
+    model = parallelize(copy.deepcopy(model), init_device_mesh("cpu", shape), *batches[0], **options)
+    return differences(train(model, batches, loss), expected), get_plan(model)
+
+
+def train(model: nn.Module, batches: Sequence[Batch], loss: Loss | None = None, seed: int = 0) -> dict[str, Tensor]:
+    """Every output, gradient and final weight. SGD, because Adam would hide a gradient of the wrong scale."""
+    trained = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
+    optimizer = torch.optim.SGD([{"params": [parameter for _, parameter in trained]}], lr=LEARNING_RATE)
+    seen: dict[str, Tensor] = {}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        for step, batch in enumerate(batches, 1):
+            args, kwargs = copy.deepcopy(batch)
+            output = model(*args, **kwargs)
+            outputs, _ = flatten(output, drop=is_cache)
+            total = loss(output) if loss else _default_loss(outputs)
+            seen |= {f"output {name!r} in step {step}": _whole(tensor) for name, tensor in outputs.items()}
+            seen[f"the loss in step {step}"] = _whole(total)
+            total.backward()
+            gradients = [*reversed(trained), *((f"input:{k}", x) for k, x in flatten((args, kwargs))[0].items())]
+            seen |= {
+                f"the gradient of {k!r} in step {step}": _whole(x.grad) for k, x in gradients if x.grad is not None
+            }
+            optimizer.step()
+            optimizer.zero_grad()
+    return seen | {f"final {name!r}": _whole(x) for name, x in (*model.named_parameters(), *model.named_buffers())}
+
+
+def differences(got: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> list[str]:
+    largest = max((_size(x) for name, x in expected.items() if name.startswith("the gradient")), default=0.0)
+    found = []
+    for name in {**expected, **got}:
+        if name not in got or name not in expected:
+            found.append(f"{name}, which only {'one device' if name in expected else 'the parallel model'} has")
+        elif (got[name].shape, got[name].dtype) != (expected[name].shape, expected[name].dtype):
+            found.append(f"{name}, which is {got[name].dtype}{list(got[name].shape)}")
+        else:
+            floor = NOISE_FLOOR * largest * {"the g": 1.0, "final": LEARNING_RATE}.get(name[:5], 0.0)
+            allowed = TOLERANCE.get(expected[name].dtype.to_real(), 0) * (_size(expected[name]) + floor)
+            if not torch.allclose(got[name], expected[name], rtol=0, atol=allowed, equal_nan=True):
+                error = float((got[name].cdouble() - expected[name].cdouble()).abs().max())
+                found.append(f"{name}, off by {error:.3g} where the largest element is {_size(expected[name]):.3g}")
+    return found
+
+
+def _size(tensor: Tensor) -> float:
+    return float(tensor.cdouble().abs().nan_to_num(0, 0, 0).max()) if tensor.numel() else 0.0
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+
+
+def _default_loss(outputs: dict[str, Tensor]) -> Tensor:
+    differentiable = {name: tensor for name, tensor in outputs.items() if tensor.requires_grad}
+    if not differentiable:
+        raise InputError("No output of the model needs a gradient, so there is nothing to train.")
+    if (name := find_loss(differentiable)) is not None:
+        return differentiable[name]
+    wholes = (x.full_tensor() if isinstance(x, DTensor) else x for x in differentiable.values())
+    return torch.stack([whole.float().square().mean() for whole in wholes]).sum()
+
+
+def _turn_off_dropout(model: nn.Module) -> bool:
+    """One device and several draw different masks. Rates live in `Dropout.p`, and in attributes named for them."""
+    changed = False
+    for module in model.modules():
+        for name, rate in vars(module).items():
+            named = "drop" in name.lower() or (name == "p" and "drop" in type(module).__name__.lower())
+            if named and isinstance(rate, float) and 0 < rate < 1:
+                setattr(module, name, 0.0)
+                changed = True
+    return changed

@@ -1,0 +1,101 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+
+import autoplan
+from autoplan import ops
+from tests.interpreter import captured
+from tests.ranks import Net
+
+
+def llama(device):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    with torch.device(device):
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=99, attention_dropout=0.1, **sizes))
+
+
+def test_attention_is_one_causal_node_whichever_device_traced_it():
+    ids = torch.randint(0, 99, (2, 8))
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
+    real = captured(llama("cpu"), **inputs).graph
+    meta = captured(llama("meta"), **{name: x.to("meta") for name, x in reversed(inputs.items())}).graph
+    assert real.fingerprint == meta.fingerprint
+    attentions = [node.args[3:5] for node in real.nodes if node.target is ops.attention]
+    assert attentions == [(None, True)] * 2
+    assert not any(value.shape[-2:] == (8, 8) and len(value.shape) > 4 for value in real.producers)
+
+
+def test_the_graph_has_no_writes():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(inplace=True))
+    graph = captured(model, torch.randn(3, 4)).graph
+    assert not any(node.target._schema.is_mutable for node in graph.of_kind("op") if hasattr(node.target, "_schema"))
+    assert {node.label for node in graph.of_kind("update")} == {
+        "1.running_mean",
+        "1.running_var",
+        "1.num_batches_tracked",
+    }
+
+
+def test_tracing_leaves_the_model_and_the_generator_as_they_were():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout())
+    x, weight = torch.randn(3, 4), model[0].weight
+    state = torch.get_rng_state()
+    captured(model, x)
+    assert model[0].weight is weight
+    assert (weight.grad, model[1].num_batches_tracked.item()) == (None, 0)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def layer_drop(m, x):
+    return x if torch.rand([]) < m.rate else m.a(x)
+
+
+def test_layer_drop_at_zero_is_no_branch():
+    assert captured(Net(layer_drop, a=nn.Linear(4, 4), rate=0.0), torch.randn(2, 4)).graph.of_kind("gradient")
+
+
+ELSEWHERE = torch.ones(4, requires_grad=True)
+REFUSED = {
+    "is random, as in layer drop.*Set that probability to 0": layer_drop,
+    "depends on the parameters.*torch.where": lambda m, x: x * m.a(x).max().item(),
+    "shape of aten.nonzero's result.*depends on the parameters": lambda m, x: x[m.a(x) > 0],
+    "Python's or NumPy's random generator": lambda m, x: m.a(x) * random.random(),
+    "NumPy's random generator": lambda m, x: m.a(x) * np.random.rand(),
+    "needs a gradient, but reaches it through": lambda m, x: m.a(x) * ELSEWHERE,
+    "its own generator": lambda m, x: m.a(x) * torch.rand(4, generator=torch.Generator()),
+    "failed while traced.*RuntimeError": lambda m, x: m.a(x) @ x,
+}
+
+
+@pytest.mark.parametrize(("cause", "forward"), REFUSED.items())
+def test_what_one_graph_cannot_hold_is_refused_with_its_line(cause, forward):
+    with pytest.raises(autoplan.CaptureError, match=cause) as refusal:
+        captured(Net(forward, a=nn.Linear(4, 4), rate=0.1), torch.randn(2, 4))
+    line = forward.__code__.co_firstlineno + (forward is layer_drop)
+    assert f"{__file__}:{line}" in str(refusal.value)
+
+
+def test_a_hook_that_would_fire_once_is_refused():
+    model = nn.Sequential(nn.Linear(4, 4))
+    model[0].register_forward_hook(lambda *_: None)
+    with pytest.raises(autoplan.CaptureError, match=r"would fire once.*0 \(<lambda>\)"):
+        captured(model, torch.randn(2, 4))
+
+
+def test_a_history_that_would_stay_empty_is_refused():
+    model = Net(lambda m, x: m.history.append(y := m.a(x)) or y, a=nn.Linear(4, 4), history=[])
+    with pytest.raises(autoplan.CaptureError, match="adds tensors to history"):
+        captured(model, torch.randn(2, 4))
+    assert model.history == []
+
+
+def test_autocast_is_in_the_graph():
+    with torch.autocast("cpu", torch.bfloat16):
+        graph = captured(Net(lambda m, x: F.gelu(m.a(x)), a=nn.Linear(4, 4)), torch.randn(2, 4)).graph
+    assert [node.inputs[0].dtype for node in graph.of_kind("output")] == [torch.bfloat16]
+    assert {node.inputs[0].dtype for node in graph.of_kind("gradient")} == {torch.float32}

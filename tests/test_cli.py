@@ -1,0 +1,71 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import autoplan
+from autoplan.cli.main import main
+
+JOB = ["tiny-llama", "--cluster", "H100", "--mesh", "2x2", "--batch", "64", "--seq", "1024"]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def call(*words):
+        monkeypatch.setattr(sys, "argv", ["autoplan", *map(str, words)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return call
+
+
+def test_plan_prints_and_saves_and_saved_plans_compare(run, tmp_path):
+    paths = [tmp_path / "ddp.json", tmp_path / "pinned.json"]
+    status, out, _ = run("plan", *JOB, "--strategy", "DDP", "-o", paths[0])
+    assert (status, out) == (0, f"{autoplan.Plan.load(paths[0])}\n")
+    assert run("plan", *JOB, "--strategy", "ddp", "--pin", "*.up_proj.weight=S0,R", "-o", paths[1])[0] == 0
+    assert autoplan.Plan.load(paths[1]).parameters["layers.1.mlp.up_proj.weight"] == ["S0", "R"]
+    assert [row["name"] for row in json.loads(run("compare", *paths, "--json")[1])] == list(map(str, paths))
+
+
+def test_compare_shows_the_found_plan_beside_the_recipes(run):
+    status, out, _ = run("compare", "mlp", "--cluster", "h100", "--mesh", "2,4", "--json")
+    rows = json.loads(out)
+    assert (status, [row["name"] for row in rows]) == (0, ["auto", "ddp", "fsdp", "tp", "fsdp+tp"])
+    assert all(row.keys() == {"name", "fits", "step_time_s", "peak_memory_bytes"} for row in rows)
+    assert rows[0]["step_time_s"] == min(row["step_time_s"] for row in rows)
+
+
+def test_verify_trains_both_ways(run):
+    status, out, _ = run("verify", "tiny-gpt2", "--nproc", 2, "--batch", 2, "--seq", 8)
+    assert status == 0
+    assert "Same numbers as one device" in out
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "cause"),
+    [
+        ("plan mlp --mesh 2 --memory 1kB", 1, "No plan fits"),
+        ("plan mlp --mesh 2 --cluster h1000", 2, "Did you mean 'h100'"),
+        ("plan mlp --mesh 2,0", 2, "greater than 0"),
+        ("plan mlp --mesh 99999,99999", 2, "at most 1,048,576 devices"),
+        ("plan mlp --mesh two", 2, "not a shape"),
+        ("plan mlp", 2, "--mesh"),
+        ("plan llama3-8 --mesh 2", 2, "llama3-8b"),
+        ("plan mlp --mesh 2 --pin weight", 2, "PATTERN=R,S0"),
+        ("plan mlp --mesh 2 -o no/such/plan.json", 2, "folder does not exist"),
+        ("compare a.json b.json --mesh 2", 2, "need a model"),
+        ("verify mlp --nproc 3 --mesh 2,2", 2, "has 4 ranks"),
+    ],
+)
+def test_a_failure_has_its_status_and_cause(run, words, status, cause):
+    got, out, err = run(*words.split())
+    assert (got, out) == (status, "")
+    assert cause in err
+
+
+def test_help_does_not_wait_for_torch():
+    code = "import sys, autoplan.cli.main; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,0 +1,125 @@
+import itertools
+import random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from autoplan import InputError
+from autoplan.graph import Node, Value
+from autoplan.layout import SUM, R, Split, is_storable, local_shape, local_start, with_placement
+from autoplan.layout_text import format_layout, parse_layout
+from autoplan.lowering.collectives import bind_move
+from autoplan.rules import strategies_of
+from autoplan.rules.checker import cut
+from autoplan.rules.rule import bind
+from autoplan.runtime.rank import Rank
+from autoplan.search.moves import moves_among
+from tests.ranks import on_mesh
+
+
+def all_layouts(shape, mesh):
+    node = Node("", "op", (Value("", shape, torch.float32),))
+    rule = bind(node, "-> ...", localize=None)
+    parts = {
+        name: [part for n in (2, 3) if size % n == 0 and size > n for part in ((n, size // n), (1, n))]
+        for name, size in rule.sizes.items()
+    }
+    return [strategy.outputs[0] for strategy in strategies_of(node, rule, mesh, parts)]
+
+
+def numbered(shape):
+    return torch.arange(float(torch.Size(shape).numel())).view(shape)
+
+
+SHAPES = st.lists(st.integers(1, 18), min_size=1, max_size=2).map(tuple)
+MESHES = st.lists(st.integers(1, 3), min_size=1, max_size=3).map(tuple)
+
+
+@settings(max_examples=60)
+@given(SHAPES, MESHES)
+def test_every_layout_reads_back_from_its_text(shape, mesh):
+    for layout in all_layouts(shape, mesh):
+        assert parse_layout(format_layout(layout, shape, mesh), shape, mesh) == layout
+
+
+@settings(max_examples=100)
+@given(SHAPES, MESHES, st.randoms(use_true_random=False))
+def test_pieces_cover_the_tensor_once_and_have_the_predicted_shape(shape, mesh, rng):
+    layout, whole, seen = rng.choice(all_layouts(shape, mesh)), numbered(shape), []
+    for at in itertools.product(*(range(n if p != R else 1) for n, p in zip(mesh, layout, strict=True))):
+        piece = cut(whole, layout, mesh, at)
+        assert piece.shape == local_shape(shape, layout, mesh, at)
+        assert piece.numel() == 0 or piece.flatten()[0] == whole[local_start(shape, layout, mesh, at)]
+        seen += piece.flatten().tolist()
+    assert sorted(seen) == whole.flatten().tolist()
+
+
+@pytest.mark.parametrize(
+    ("words", "length", "at", "expected"),
+    [
+        ("S0 S0", 8, (0, 1), [2, 3]),
+        ("S0@1 S0@0", 8, (0, 1), [4, 5]),
+        ("R S0/3", 12, (0, 1), [2, 3, 6, 7, 10, 11]),
+        ("S0:3 R", 6, (1, 0), [4, 5]),
+        ("S0 S0", 5, (0, 1), [2]),
+        ("s-1 r", 3, (1, 0), [2]),
+    ],
+)
+def test_what_the_grammar_means(words, length, at, expected):
+    assert cut(torch.arange(length), parse_layout(words.split(), (length,), (2, 2)), (2, 2), at).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["S0"], "the mesh has 2 axes"),
+        (["S2", "R"], "splits dimension 2"),
+        (["S0S1", "R"], "one mesh axis on two dimensions"),
+        (["X", "R"], "not a placement"),
+        (["S0/5", "R"], "does not have"),
+        (["S0/0", "R"], "does not have"),
+        (["S0", "S0/3"], "overlapping"),
+    ],
+)
+def test_bad_layouts_name_their_cause(words, cause):
+    with pytest.raises(InputError, match=cause):
+        parse_layout(words, (12, 4), (2, 2))
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (3,), (2, 3)])
+def test_every_kind_of_move_gives_the_right_pieces(shape):
+    def body(mesh):
+        rank, kinds = Rank(mesh), set()
+        for size in [(12, 5), (3, 18), (2, 7, 6)]:
+            layouts = all_layouts(size, shape)
+            ends = frozenset(layouts + [with_placement(layout, 0, SUM) for layout in layouts if layout[0] == R])
+            moves = moves_among(ends, shape, (False,))
+            for move in random.Random(0).sample(moves, min(len(moves), 150)):
+                # The terms of a pending sum differ, and add up to the tensor times this.
+                terms = [
+                    rank.coordinate[0] + 1 if state.layout[0] == SUM else sum(range(shape[0] + 1)) for state in move
+                ]
+                before, after = (
+                    cut(numbered(size) * n, s.layout, shape, rank.coordinate) for n, s in zip(terms, move, strict=True)
+                )
+                function, args = bind_move(move, size, shape, rank.coordinate)
+                torch.testing.assert_close(function(before, rank.groups[move.axis], *args), after, rtol=0, atol=0)
+                kinds.add(move.kind)
+        return kinds
+
+    assert on_mesh(shape, body)[0] == {"slice", "all_gather", "all_reduce", "reduce_scatter", "all_to_all"}
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (2, 3), (2, 2, 2)])
+def test_torch_agrees_on_every_layout_that_a_parameter_may_have(shape):
+    def body(mesh):
+        rank, count = Rank(mesh), 0
+        for size in [(24, 6), (5, 2)]:
+            for layout in [layout for layout in all_layouts(size, shape) if is_storable(size, layout, shape)]:
+                assert torch.equal(rank.distribute(numbered(size), layout).full_tensor(), numbered(size)), layout
+                count += any(isinstance(placement, Split) for placement in layout)
+        return count
+
+    assert on_mesh(shape, body)[0] > 12

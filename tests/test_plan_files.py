@@ -1,0 +1,129 @@
+import json
+import os
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import autoplan
+from autoplan.models import load_job
+from autoplan.search import planner
+from autoplan.verification import train
+from tests.ranks import assert_same, float_batches, mlp, on_mesh, ranks
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return autoplan.make_plan(mlp(16, 32, 8).to("meta"), (2, 2), (torch.empty(8, 16),), cluster="ideal")
+
+
+def test_a_plan_loaded_from_json_trains_to_the_same_numbers_without_a_search(tmp_path, monkeypatch):
+    empty = load_job("tiny-llama", 4, 16, weights=False)
+    made = autoplan.make_plan(empty.model, (2, 2), empty.args, empty.kwargs, cluster="ideal")
+    made.save(tmp_path / "plan.json")
+    monkeypatch.delattr(planner, "optimize")
+
+    def body(mesh):
+        alone, job = (load_job("tiny-llama", 4, 16, weights=True) for _ in range(2))
+        autoplan.parallelize(job.model, mesh, plan=tmp_path / "plan.json")
+        assert_same(*(train(each.model, [(job.args, job.kwargs)] * 2) for each in (job, alone)))
+        return autoplan.get_plan(job.model)
+
+    assert on_mesh((2, 2), body) == [made] * 4
+
+
+def edited(plan, **strategies):
+    program = plan.program.model_copy(update={"strategies": plan.program.strategies | strategies})
+    return plan.model_copy(update={"program": program})
+
+
+CHANGES = {
+    "other input shapes": lambda plan: (plan, 6),
+    "strategy for tanh is not one that is allowed": lambda plan: (edited(plan, tanh="P,P -> P,P"), 8),
+    "program cannot be read": lambda plan: (edited(plan, tanh="R,R"), 8),
+    "moves for .* do not lead": lambda plan: (edited(plan, tanh="R,R -> R,R"), 8),
+    "for a mesh of": lambda plan: (plan.model_copy(update={"mesh": plan.mesh.of((4, 8))}), 8),
+}
+
+
+@pytest.mark.parametrize(("reason", "change"), CHANGES.items())
+@ranks(2, 2)
+def test_a_plan_that_no_longer_applies_is_solved_again_with_a_notice(reason, change, plan, mesh):
+    (stale, rows), alone, model = change(plan), mlp(16, 32, 8), mlp(16, 32, 8)
+    model.load_state_dict(alone.state_dict())
+    batches = float_batches(rows, 16)
+    with pytest.warns(autoplan.Notice, match=f"{reason}.*keeping its parameters' layouts"):
+        autoplan.parallelize(model, mesh, *batches[0], plan=stale)
+    assert autoplan.get_plan(model).parameters == plan.parameters
+    assert_same(train(model, batches), train(alone, batches))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_plan_as_an_editor_saves_it_reads_the_same(plan, tmp_path, encoding):
+    plan.save(path := tmp_path / "PLAN.JSON")
+    data = json.loads(path.read_text())
+    assert (data["format_version"], data["mesh"]["shape"], data["solver"]["status"]) == (1, [2, 2], "optimal")
+    path.write_text(json.dumps(data, indent="\t"), encoding, newline="\r\n")
+    assert autoplan.Plan.load(path) == plan
+
+
+BROKEN = {
+    "is empty": lambda text: "",
+    "not valid JSON": lambda text: text[: len(text) // 2],
+    "nested too deeply": lambda text: "[" * 100_000,
+    "no format_version": lambda text: "[]",
+    "format version 2, newer": lambda text: text.replace('"format_version": 1', '"format_version": 2', 1),
+    "did you mean 'estimate'": lambda text: text.replace('"estimate"', '"estimat"'),
+    "mesh.shape.0: Input should be greater than 0": lambda text: text.replace("[2, 2]", "[0, 2]"),
+    "'mesh' twice": lambda text: text.replace('"mesh"', '"mesh": 1, "mesh"', 1),
+}
+
+
+@pytest.mark.parametrize(("cause", "damage"), BROKEN.items())
+def test_a_broken_plan_names_its_fault(plan, tmp_path, cause, damage):
+    plan.save(path := tmp_path / "plan.json")
+    path.write_text(damage(path.read_text()))
+    with pytest.raises(autoplan.InputError, match=cause):
+        autoplan.Plan.load(path)
+
+
+@settings(max_examples=200)
+@given(data=st.data())
+def test_a_plan_with_any_entry_changed_is_refused_or_prints(plan, tmp_path_factory, data):
+    table = document = plan.model_dump(mode="json")
+    key = data.draw(st.sampled_from(list(table)))
+    while isinstance(table[key], (dict, list)) and table[key] and data.draw(st.booleans()):
+        table = table[key]
+        key = data.draw(st.sampled_from(list(table) if isinstance(table, dict) else range(len(table))))
+    table[data.draw(st.sampled_from([key, "x"])) if isinstance(table, dict) else key] = data.draw(
+        st.sampled_from([None, -1, 10**400, 1e300, "\x1b[2J", [], {}, {"x": 1}, [[]]])
+    )
+    (path := tmp_path_factory.getbasetemp() / "changed.json").write_text(json.dumps(document))
+    try:
+        text = str(autoplan.Plan.load(path))
+    except autoplan.InputError as error:
+        text = str(error)
+    assert "\x1b" not in text
+
+
+def test_a_failed_save_leaves_the_old_file_whole(plan, tmp_path, monkeypatch):
+    (path := tmp_path / "plan.json").write_text("old")
+
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(autoplan.InputError, match="No space left"):
+        plan.save(path)
+    assert (path.read_text(), os.listdir(tmp_path)) == ("old", ["plan.json"])
+
+
+def test_printing_folds_layers_and_keeps_names_as_text():
+    model = mlp(*[8] * 30)
+    model.add_module("\x1b[31mred", nn.Linear(8, 2))
+    text = str(autoplan.make_plan(model, (2,), (torch.empty(4, 8),), cluster="h100"))
+    assert len(text.splitlines()) < 15
+    assert "\\x1b[31mred" in text
+    assert "Predicted step" in text
