@@ -51,7 +51,7 @@ class Window(NamedTuple):
 
 
 def replicated(mesh: Shape) -> Layout:
-    return (R,) * len(mesh)
+    return tuple(R for _ in mesh)
 
 
 def with_placement(layout: Layout, axis: int, placement: Placement) -> Layout:

@@ -71,9 +71,9 @@ def local_tensor(tensor: DTensor) -> torch.Tensor:
     return tensor._local_tensor
 
 
-def dtensor_like(like: DTensor, local: torch.Tensor) -> DTensor:
+def dtensor_like(like: Any, local: torch.Tensor) -> DTensor:
     """Wrap a piece in another DTensor's layout, without the cost of `from_local`."""
-    return DTensor(local, like._spec, requires_grad=False)  # type: ignore[call-arg]
+    return DTensor(local, like._spec, requires_grad=False)
 
 
 def take_layout(tensor: DTensor, moved: DTensor) -> None:

@@ -97,7 +97,7 @@ def verify(
     if unsteady := differences(*({name: seen[name] for name in first_step} for seen in (again, expected))):
         raise InputError(f"The model draws random numbers, so two runs on one device differ too: {unsteady[0]}.")
     results = run_ranks(math.prod(shape), _train_in_parallel, model, shape, batches, loss, options, expected)
-    found = next((found for found, _ in results if found), [])
+    found: list[str] = next((found for found, _ in results if found), [])
     return Verification(tuple(found), len(expected), results[0][1], turned_off)
 
 
@@ -146,13 +146,13 @@ def differences(got: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> li
             floor = NOISE_FLOOR * largest * {"the g": 1.0, "final": LEARNING_RATE}.get(name[:5], 0.0)
             allowed = TOLERANCE.get(expected[name].dtype.to_real(), 0) * (_size(expected[name]) + floor)
             if not torch.allclose(got[name], expected[name], rtol=0, atol=allowed, equal_nan=True):
-                error = float((got[name].cdouble() - expected[name].cdouble()).abs().max())
+                error = float((got[name].to(torch.cdouble) - expected[name].to(torch.cdouble)).abs().max())
                 found.append(f"{name}, off by {error:.3g} where the largest element is {_size(expected[name]):.3g}")
     return found
 
 
 def _size(tensor: Tensor) -> float:
-    return float(tensor.cdouble().abs().nan_to_num(0, 0, 0).max()) if tensor.numel() else 0.0
+    return float(tensor.to(torch.cdouble).abs().nan_to_num(0, 0, 0).max()) if tensor.numel() else 0.0
 
 
 def _whole(tensor: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ def route(network: Network, options: Sequence[int], allowed: Iterable[int]) -> f
     graph.add_nodes_from(reached | needed)
     for arc in sorted(allowed, key=network.costs.__getitem__, reverse=True):
         graph.add_edge(*network.arcs[arc], weight=network.costs[arc], arc=arc)
-    used = set()
+    used: set[int] = set()
     for state in sorted(needed):
         try:
             _, path = nx.multi_source_dijkstra(graph, reached, state)

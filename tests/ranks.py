@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import math
 
 import torch
@@ -45,7 +46,7 @@ class Net(nn.Module):
 
 
 def mlp(*widths):
-    layers = [layer for pair in zip(widths, widths[1:], strict=False) for layer in (nn.Linear(*pair), nn.Tanh())]
+    layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.Tanh())]
     return nn.Sequential(*layers[:-1])
 
 

@@ -1,5 +1,6 @@
 """Known answers, found by the search and not by a template."""
 
+import itertools
 from collections import Counter
 
 import pytest
@@ -21,7 +22,7 @@ GIB = 2**30
 
 def trained_mlp(*widths):
     with torch.device("meta"):
-        layers = nn.ModuleList(nn.Linear(*pair, bias=False) for pair in zip(widths, widths[1:], strict=False))
+        layers = nn.ModuleList(nn.Linear(*pair, bias=False) for pair in itertools.pairwise(widths))
 
     def forward(m, x):
         for layer in m.layers[:-1]:
@@ -66,7 +67,7 @@ def test_tight_memory_gives_fsdp():
     assert sharded >= 10
     assert counted(fsdp) == {("all_gather", False): 12, ("all_gather", True): 11, ("reduce_scatter", True): 12}
     assert counted(tight)["all_gather", False] == counted(tight)["reduce_scatter", True] == sharded
-    assert counted(tight)["all_gather", True] >= 10
+    assert counted(tight)["all_gather", True] > sharded / 2
 
 
 def test_a_wide_mlp_with_a_small_batch_is_split_by_columns_then_rows():

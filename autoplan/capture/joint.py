@@ -98,7 +98,8 @@ class _Builder:
     def add_exit(self, end: Exit) -> None:
         value = self._use(self.values[end.node], end.backward)
         leader = self.producers[self.values[end.source]] if end.source else None
-        name = f"{end.kind}{' in backward' * (end.backward and end.kind == 'update')}:{leader.name if leader else end.label}"
+        again = " in backward" if end.backward and end.kind == "update" else ""
+        name = f"{end.kind}{again}:{leader.name if leader else end.label}"
         self._add(Node(name, end.kind, args=(value,), backward=end.backward, label=end.label, leader=leader))
 
     def _use(self, value: Value, backward: bool) -> Value:

@@ -113,7 +113,8 @@ def _attention(
 ) -> Tensor:
     q, k, v, mask = map(_autocast, (query, key, value, attn_mask))
     rank = max(q.ndim, k.ndim, v.ndim)
-    q, k, v, mask = (x if x is None else x[(None,) * (max(rank, 4) - x.ndim)] for x in (q, k, v, mask))
+    q, k, v = (x[(None,) * (max(rank, 4) - x.ndim)] for x in (q, k, v))
+    mask = None if mask is None else mask[(None,) * (q.ndim - mask.ndim)]
     batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
     heads = max(q.shape[-3], k.shape[-3])
     kv_heads = max(k.shape[-3], v.shape[-3])

@@ -59,7 +59,8 @@ class Recorder(TorchDispatchMode):
             node.meta.update(val=meta, kind=kind, label=label, backward=self.backward)
             node.meta.update(learned=kind in ("parameter", "tangent"), random=False, varies=varies)
             self.examples[node] = example
-            self.sources[node] = Traced.of(Alias(node)).requires_grad_(example.requires_grad and kind != "tangent")
+            self.sources[node] = Traced.of(Alias(node))
+            self.sources[node].requires_grad_(example.requires_grad and kind != "tangent")
         return self.sources[node]
 
     def read(self, tensor: torch.Tensor) -> fx.Node:

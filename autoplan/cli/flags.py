@@ -34,7 +34,7 @@ def mesh_shape(text: str | None) -> tuple[int, ...]:
 
 
 def pin_table(texts: list[str] | None) -> dict[str, str] | None:
-    pins = {}
+    pins: dict[str, str] = {}
     for text in texts or ():
         pattern, _, layout = (part.strip() for part in text.rpartition("="))
         if not (pattern and layout):

@@ -105,7 +105,7 @@ def verify(
     time_limit: flags.TimeLimit = None,
     gap: flags.Gap = None,
 ) -> None:
-    """Train on one device and on local ranks, and name the first tensor that differs. The cluster is ideal by default."""
+    """Train on one device and on local ranks, and name the first tensor that differs. Default cluster: ideal."""
     options = {name: value for name, value in _options(locals()).items() if value is not None}
     shape = Mesh.of((2 if nproc is None else nproc,) if mesh is None else flags.mesh_shape(mesh)).shape
     if nproc not in (None, math.prod(shape)):

@@ -5,6 +5,7 @@ DTensor's `redistribute` cannot express every layout, picks its own routes, and 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -76,7 +77,7 @@ def moves_through_whole(source: Layout, target: Layout, mesh: Shape) -> list[Mov
         return path
 
     path = to_whole(source)[:-1] + to_whole(target)[::-1] if source != target else []
-    return [Move(State(False, before), State(False, after)) for before, after in zip(path, path[1:], strict=False)]
+    return [Move(State(False, before), State(False, after)) for before, after in itertools.pairwise(path)]
 
 
 def _reduction(pending: str) -> Any:

@@ -24,11 +24,12 @@ def _headline(plan: Plan) -> list[str]:
     estimate, solver, limit = plan.estimate, plan.solver, plan.settings.memory_bytes
     times = ", ".join(f"{cause} {format_seconds(seconds)}" for cause, seconds in estimate.time_s.items())
     sizes = ", ".join(f"{cause} {format_bytes(size)}" for cause, size in estimate.memory_bytes.items())
+    room = f" of {format_bytes(limit)}" if limit else ""
     notes = [f"stopped by {solver.stopped_by}"] * bool(solver.stopped_by) + solver.reductions
     lines = [
         f"Plan ({plan.settings.strategy}) for {' x '.join(map(str, plan.mesh.shape))} devices of {plan.cluster.name}",
         f"Predicted step:   {format_seconds(estimate.step_time_s)} ({times})",
-        f"Predicted memory: {format_bytes(estimate.peak_memory_bytes)}{f' of {format_bytes(limit)}' if limit else ''} ({sizes})",
+        f"Predicted memory: {format_bytes(estimate.peak_memory_bytes)}{room} ({sizes})",
         f"Solver:           {'; '.join([f'{solver.status}, within {solver.gap:.2%} of the bound', *notes])}",
     ]
     return [printable(line) for line in lines]

@@ -33,7 +33,8 @@ def check_rule(
 
     `rule` is checked in place of the registered one. Sizes that 2 and 3 do not divide make the best samples.
     """
-    op, tensors = as_overload(op), {}
+    op = as_overload(op)
+    tensors: dict[Value, torch.Tensor] = {}
 
     def as_value(tensor: torch.Tensor, position: int | None = None) -> Value:
         value = Value(f"t{len(tensors)}", tuple(tensor.shape), tensor.dtype, position)
@@ -79,7 +80,7 @@ def _check_strategy(node: Node, rule: Rule, strategy: Strategy, tensors: Mapping
         split_axes = [axis for axis, placement in enumerate(layout) if placement not in (SUM, MAX)]
         for coordinate in results:
             peers = [results[c][index] for c in results if all(c[axis] == coordinate[axis] for axis in split_axes)]
-            got = peers[0] if len(peers) == 1 else torch.stack(peers).amax(0) if MAX in layout else sum(peers)
+            got: Any = peers[0] if len(peers) == 1 else torch.stack(peers).amax(0) if MAX in layout else sum(peers)
             want = cut(tensors[value], layout, mesh, coordinate)
             if got.shape != want.shape:
                 raise ValueError(f"output {index} has shape {list(got.shape)} on a rank, not {list(want.shape)}")

@@ -120,7 +120,8 @@ SPATIAL = {
     op: count
     for count, names in {
         1: "reflection_pad1d replication_pad1d",
-        2: "max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d reflection_pad2d replication_pad2d",
+        2: "max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d "
+        "reflection_pad2d replication_pad2d",
         3: "max_pool3d_with_indices avg_pool3d _adaptive_avg_pool3d",
     }.items()
     for name in names.split()

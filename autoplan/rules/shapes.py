@@ -17,7 +17,7 @@ FIRST = ((0,),)
 
 
 def common_factors(before: Shape, after: Shape) -> tuple[list[list[str]], list[list[str]], dict[str, int]]:
-    """Write two shapes of equal size in shared factors. What they cannot share, as in (2, 3) and (3, 2), is a number."""
+    """Write two shapes of equal size in shared factors. What (2, 3) and (3, 2) cannot share is a number."""
     shapes = [list(before), list(after)]
     factors: list[list[list[str]]] = [[[] for _ in before], [[] for _ in after]]
     sizes: dict[str, int] = {}

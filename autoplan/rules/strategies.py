@@ -85,7 +85,7 @@ def _roles(picked: Sequence[int | tuple[str, Part] | None], rule: Rule, mesh: Sh
 
 
 def _holds(factor: str, roles: Sequence[Role], rule: Rule, mesh: Shape) -> bool:
-    layout = tuple(role.split if isinstance(role, Cut) and role.factor == factor else R for role in roles)
+    layout: Layout = tuple(role.split if isinstance(role, Cut) and role.factor == factor else R for role in roles)
     for split, ranks in zip(layout, mesh, strict=True):
         if not isinstance(split, Split) or is_even(split, ranks):
             continue

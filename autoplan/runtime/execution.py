@@ -124,8 +124,8 @@ class Execution:
             piece, source = results.pop(node).contiguous(), self.sources[key_of(node.leader)]
             piece = piece.clone() if piece.untyped_storage().data_ptr() in taken else piece
             taken.add(piece.untyped_storage().data_ptr())
-            is_parameter = isinstance(source, DTensor)
-            gradients[key_of(node.leader)] = dtensor_like(source, piece) if is_parameter else piece.to(source.device)
+            is_whole = not isinstance(source, DTensor)
+            gradients[key_of(node.leader)] = piece.to(source.device) if is_whole else dtensor_like(source, piece)
         return gradients
 
     def original_sources(self) -> dict[Key, Tensor]:

@@ -23,7 +23,7 @@ class Rank:
         if [torch.distributed.get_rank(group) for group in self.groups] != list(coordinate):
             raise InputError("The ranks along each axis of the mesh must be in increasing order.")
         is_cuda = mesh.device_type == "cuda"
-        self.device = torch.device(mesh.device_type, torch.cuda.current_device() if is_cuda else None)
+        self.device = torch.device("cuda", torch.cuda.current_device()) if is_cuda else torch.device("cpu")
         self.whole = replicated(self.shape)
 
     def redistribute(self, piece: torch.Tensor, shape: Shape, source: Layout, target: Layout) -> torch.Tensor:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from functools import lru_cache
 
-from autoplan.layout import Layout, Placement, R, Shape, Split, chains, is_consistent
+from autoplan.layout import Layout, Placement, R, Shape, Split, chains, is_consistent, replicated
 from autoplan.schedule import Move, State
 
 
@@ -40,7 +40,7 @@ def moves_among(ends: frozenset[Layout], mesh: Shape, phases: tuple[bool, ...]) 
 def _layouts_between(ends: Collection[Layout], mesh: Shape) -> list[Layout]:
     """Every mix of the ends' placements that cuts dimensions only where some end starts a cut."""
     starts = {chain[0][0][:2] for layout in ends for chain in chains(layout, mesh)}
-    placements = [sorted({R} | {layout[axis] for layout in ends}, key=str) for axis in range(len(mesh))]
+    placements = [sorted({layout[axis] for layout in [replicated(mesh), *ends]}, key=str) for axis in range(len(mesh))]
     return [
         layout
         for layout in itertools.product(*placements)

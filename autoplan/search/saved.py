@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from autoplan.errors import InputError
-from autoplan.graph import Graph, Value
+from autoplan.graph import Graph, Node, Value
 from autoplan.layout import Layout, Shape
 from autoplan.layout_text import format_layout, parse_layout
 from autoplan.plan import Program
@@ -44,6 +44,9 @@ def decode(graph: Graph, program: Program, mesh: Shape) -> Sharding:
     def layouts(values: Sequence[Value], text: str) -> tuple[Layout, ...]:
         return tuple(_layout(word, value.shape, mesh) for value, word in zip(values, text.split(), strict=True))
 
+    def strategy(node: Node, inputs: str, outputs: str) -> Strategy:
+        return Strategy(layouts(node.inputs, inputs), layouts(node.outputs, outputs))
+
     def move(value: Value, text: str) -> Move:
         word, _, rest = text.strip().partition(" ")
         if word == "keep":
@@ -52,10 +55,7 @@ def decode(graph: Graph, program: Program, mesh: Shape) -> Sharding:
         return Move(*(State(backward, layout) for layout in layouts([value, value], rest.replace("->", " "))))
 
     try:
-        strategies = {
-            node: Strategy(*map(layouts, (node.inputs, node.outputs), program.strategies[node.name].split("->")))
-            for node in graph.nodes
-        }
+        strategies = {node: strategy(node, *program.strategies[node.name].split("->")) for node in graph.nodes}
         texts = {value: program.moves.get(value.name, "") for value in graph.producers}
         moves = {value: tuple(move(value, part) for part in text.split(";") if part) for value, text in texts.items()}
     except (KeyError, ValueError, TypeError) as error:
