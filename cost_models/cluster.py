@@ -119,6 +119,7 @@ class CollectiveTuning(Section):
     tree_share: Share = 0.6  # Of the bandwidth, reached by an all-reduce over a tree of nodes.
     peer_share: Share = 0.8  # Of a device's bandwidth inside a node, available towards a single peer.
     switch_reduction_share: Annotated[float, Field(ge=0, le=1), _NUMBER] = 0  # Reached when the switch does the sums.
+    overlaps: bool = True  # Whether a device computes at full speed while a collective runs.
     native_reduce_scatter: bool = True  # gloo runs a whole all-reduce and keeps a slice.
 
 
