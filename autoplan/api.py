@@ -73,7 +73,8 @@ def parallelize(
         with torch.enable_grad():
             forward.prepare(call)
     provisional = {name: maker.rank.provisional_layout(tuple(x.shape)) for name, x in model.named_parameters()}
-    distribute_model(model, maker.rank, maker.layouts or provisional)
+    widen = maker.options.precision is not None
+    forward.stored = distribute_model(model, maker.rank, maker.layouts or provisional, widen)
     allow_submodule_calls(model)
     model.forward = forward
     return model

@@ -47,11 +47,10 @@ def with_saved_settings(options: Mapping[str, Any], saved: Plan | None) -> dict[
     """Options that are not given are those that the saved plan was made with."""
     if saved is None:
         return dict(options)
-    given = {name: value for name, value in options.items() if value is not None or name == "cluster"}
-    defaults: dict[str, Any] = {"strategy": saved.settings.strategy, "optimizer": saved.settings.optimizer}
-    if "cluster" not in given:
+    defaults = saved.settings.model_dump(exclude={"memory_bytes"})
+    if "cluster" not in options:
         defaults |= {"cluster": saved.cluster, "memory": saved.settings.memory_bytes}
-    return defaults | {"pins": saved.settings.pins} | given
+    return defaults | dict(options)
 
 
 def loss_of(output: Any) -> torch.Tensor:

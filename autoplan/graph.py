@@ -6,7 +6,7 @@ import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -29,6 +29,7 @@ VIEWS = frozenset(
         aten.alias.default,
     }
 )
+_GRADIENT_STEPS = VIEWS | {aten._to_copy.default, aten.clone.default, aten.add.Tensor}
 
 Source = Literal["parameter", "buffer", "input", "constant", "tangent"]
 Result = Literal["output", "lazy output", "check", "update", "gradient"]
@@ -66,7 +67,8 @@ class Node:
     line: str = ""
     # Set on random ops. Those with the same site draw the same numbers within a step.
     random_site: int | None = None
-    # The node whose split this one must share: a gradient's parameter, or the forward of an attention.
+    # The node whose split this one must share: a gradient's parameter, the forward of an attention,
+    # or the op whose result this one widens.
     leader: Node | None = None
 
     @cached_property
@@ -117,6 +119,38 @@ class Graph:
             for index, value in enumerate(node.inputs):
                 found[value].append((node, index))
         return found
+
+    @cached_property
+    def weights(self) -> frozenset[Value]:
+        """Parameters, with their casts and views."""
+        found: set[Value] = set()
+        for node in self.nodes:
+            derived = node.is_view or node.target is aten._to_copy.default
+            if node.kind == "parameter" or (derived and node.inputs[0] in found):
+                found.update(node.outputs)
+        return frozenset(found)
+
+    @cached_property
+    def weight_gradients(self) -> frozenset[Value]:
+        """Gradients of parameters, and the terms that lead to nothing else."""
+        found: set[Value] = set()
+
+        def only_passes_on(node: Node) -> bool:
+            if node.kind == "gradient":
+                return node.leader is not None and node.leader.kind == "parameter"
+            return node.target in _GRADIENT_STEPS and found.issuperset(node.outputs)
+
+        for node in reversed(self.nodes):
+            for value in node.outputs if node.backward else ():
+                if self.consumers[value] and all(only_passes_on(user) for user, _ in self.consumers[value]):
+                    found.add(value)
+        return frozenset(found)
+
+    @cached_property
+    def reruns(self) -> dict[Node, Node]:
+        """For each forward op, the node that makes its outputs again in backward, if a plan chooses to."""
+        ops = (node for node in self.of_kind("op") if not node.backward and node.random_site is None)
+        return {node: replace(node, name=f"rerun:{node.name}", backward=True, label="") for node in ops}
 
     @cached_property
     def fingerprint(self) -> str:

@@ -50,9 +50,13 @@ class Options(BaseModel):
     cluster: Annotated[Cluster, PlainValidator(load_cluster)] | None = None
     memory: Annotated[int, PlainValidator(parse_bytes)] | None = None
     optimizer: Annotated[str | float, PlainValidator(_optimizer)] = "adamw"
+    precision: Annotated[Literal["bf16", "fp16"], BeforeValidator(_word)] | None = None
+    recompute: Annotated[Literal["auto", "none", "selective", "full"], BeforeValidator(_word)] = "auto"
     inputs: Annotated[Literal["global"], BeforeValidator(_word)] = "global"
     pins: dict[str, Annotated[list[str], PlainValidator(_layout)]] = {}
-    strategy: Annotated[Literal["auto", "ddp", "fsdp", "tp", "fsdp+tp"], BeforeValidator(_word)] = "auto"
+    strategy: Annotated[
+        Literal["auto", "ddp", "zero1", "zero2", "fsdp", "hsdp", "tp", "fsdp+tp"], BeforeValidator(_word)
+    ] = "auto"
     time_limit: Annotated[float, Field(gt=0)] = 40.0
     gap: Annotated[float, Field(ge=0, lt=1)] = 0.005
 

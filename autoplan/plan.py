@@ -36,7 +36,7 @@ def _check_size(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 Placements = list[Annotated[str, AfterValidator(_check_placement)]]
-Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=0, lt=2**80)]
 
 
@@ -63,6 +63,8 @@ class Mesh(_Part):
 class Settings(_Part):
     strategy: str
     optimizer: str | float
+    precision: str | None
+    recompute: str
     memory_bytes: Count | None
     pins: dict[str, Placements]
 
@@ -70,18 +72,25 @@ class Settings(_Part):
 class Estimate(_Part):
     """Predictions for the slowest and fullest rank."""
 
-    step_time_s: Seconds
+    step_time_s: Amount
     peak_memory_bytes: Count
-    time_s: dict[str, Seconds]
+    # Of communication, only what is exposed.
+    time_s: dict[str, Amount]
     # What is held at the peak.
     memory_bytes: dict[str, Count]
+    # For a model that takes token ids.
+    tokens_per_s: Amount | None
+    # Model FLOPs utilization, with causal attention counted at half and recomputation not at all.
+    mfu: Amount
 
 
 class SolverReport(_Part):
     # optimal: proven to be within the gap that was asked for. feasible: not proven, for the reason in `stopped_by`.
     status: Literal["optimal", "feasible"]
     gap: Annotated[float, Field(ge=0, le=1)]
-    bound_s: Seconds
+    # The gap is between these two, in the ILP's linear model of the step time.
+    objective_s: Amount
+    bound_s: Amount
     stopped_by: str | None = None
     # Restrictions under which the bound holds. Each may lose the optimum.
     reductions: list[str] = []
@@ -99,13 +108,14 @@ class ReplicatedOp(_Part):
     op: str
     line: str
     count: Count
-    time_s: Seconds
+    time_s: Amount
 
 
 class Program(_Part):
     """The layouts of every node of one graph, and the moves of every tensor."""
 
     fingerprint: str
+    lookahead: Annotated[int, Field(ge=0, le=1000)]
     strategies: dict[str, str]
     moves: dict[str, str]
 

@@ -48,9 +48,12 @@ class Move(NamedTuple):
 @dataclass(frozen=True)
 class Sharding:
     mesh: Shape
+    # Of the graph's nodes, and of those of its reruns that happen.
     strategies: Mapping[Node, Strategy]
     # For each value, a tree of moves from its producer's layout to those of its consumers.
     moves: Mapping[Value, tuple[Move, ...]]
+    # How many matmuls before its use a weight's gather starts. With 0, every collective blocks.
+    lookahead: int = 0
 
 
 class Held(NamedTuple):
@@ -61,40 +64,51 @@ class Held(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A node to run or, if `move` is set, a layout change to make just before or after it."""
+    """A node to run or, if `move` is set, a layout change to make for it."""
 
     node: Node
     move: Move | None
     inputs: tuple[Held, ...]
     outputs: tuple[Held, ...]
+    # The node of the graph around which this happens.
+    moment: Node
+    # A collective that overlaps with compute takes two steps. The second has the first's output as its last input.
+    part: Literal["whole", "start", "wait"] = "whole"
 
 
 def schedule(graph: Graph, sharding: Sharding) -> list[Step]:
-    """Each layout change happens as late as it can. What backward needs is made at forward's last use."""
+    """Each layout change and rerun happens as late as it can. What backward needs is made at forward's last use."""
     steps: list[Step] = []
     held: dict[tuple[Value, State], Held] = {}
     last_forward_use = {v: node for node in graph.nodes if not node.backward for v in node.outputs + node.inputs}
 
-    def obtain(value: Value, state: State, node: Node) -> Held:
-        if (value, state) not in held:
-            move = next(move for move in sharding.moves[value] if move.target == state)
-            source = obtain(value, move.source, node)
-            held[value, state] = source if move.kind == "keep" else Held(value, state)
-            if move.kind != "keep":
-                steps.append(Step(node, move, (source,), (held[value, state],)))
+    def obtain(value: Value, state: State, moment: Node) -> Held:
+        if (value, state) in held:
+            return held[value, state]
+        move = next((move for move in sharding.moves[value] if move.target == state), None)
+        if move is None:
+            run(graph.reruns[graph.producers[value][0]], moment)
+        elif move.kind == "keep":
+            held[value, state] = obtain(value, move.source, moment)
+        else:
+            steps.append(Step(moment, move, (obtain(value, move.source, moment),), (Held(value, state),), moment))
+            held[value, state] = Held(value, state)
         return held[value, state]
 
-    for node in graph.nodes:
+    def run(node: Node, moment: Node) -> None:
         strategy = sharding.strategies[node]
         needed = zip(node.inputs, strategy.inputs, strict=True)
-        inputs = tuple(obtain(value, State(node.backward, layout), node) for value, layout in needed)
+        inputs = tuple([obtain(value, State(node.backward, layout), moment) for value, layout in needed])
         made = zip(node.outputs, strategy.outputs, strict=True)
-        outputs = tuple(Held(value, State(node.backward, layout)) for value, layout in made)
-        steps.append(Step(node, None, inputs, outputs))
+        outputs = tuple([Held(value, State(node.backward, layout)) for value, layout in made])
+        steps.append(Step(node, None, inputs, outputs, moment))
         for output in outputs:
             held[output] = output
             if node.outlives_step:
                 held[output.value, State(True, output.state.layout)] = output
+
+    for node in graph.nodes:
+        run(node, node)
         for value in node.inputs + node.outputs:
             if last_forward_use.get(value) is node:
                 for move in sharding.moves[value]:

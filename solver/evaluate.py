@@ -14,8 +14,12 @@ def evaluate(problem: Problem, selection: Selection) -> Score:
     for network, arcs in zip(problem.networks, selection.arcs, strict=True):
         route(network, selection.options, arcs)
         cost += sum(network.costs[arc] for arc in arcs)
-    excess = [usage(capacity, selection) - capacity.limit for capacity in problem.capacities]
-    return Score(max([0.0, *excess]), cost)
+    cost += sum(_excess(group, selection) for group in problem.surcharges)
+    return Score(_excess(problem.capacities, selection), cost)
+
+
+def _excess(capacities: Sequence[Capacity], selection: Selection) -> float:
+    return max([0.0, *(usage(capacity, selection) - capacity.limit for capacity in capacities)])
 
 
 def usage(capacity: Capacity, selection: Selection) -> float:
@@ -25,8 +29,11 @@ def usage(capacity: Capacity, selection: Selection) -> float:
 
 def route(network: Network, options: Sequence[int], allowed: Iterable[int]) -> frozenset[int]:
     """A tree of allowed arcs that reaches every sink, grown by cheapest paths."""
-    reached = {port.states[options[port.choice]] for port in network.sources}
-    needed = {port.states[options[port.choice]] for port in network.sinks} - reached
+    reached, needed = (
+        {state for port in ports if (state := port.states[options[port.choice]]) is not None}
+        for ports in (network.sources, network.sinks)
+    )
+    needed -= reached
     if not needed:
         return frozenset()
     graph = nx.DiGraph()

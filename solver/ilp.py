@@ -6,6 +6,7 @@ for if any flow crosses it. Capacities share one overshoot variable, so that a s
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable
@@ -17,7 +18,7 @@ import numpy as np
 import pulp
 
 from solver.evaluate import cheapest_options, route
-from solver.problem import Network, Problem, Selection
+from solver.problem import Capacity, Network, Problem, Selection
 
 # HiGHS's tolerances are absolute, so costs are scaled until a typical answer is about this large.
 TYPICAL_OBJECTIVE = 1e6
@@ -49,7 +50,10 @@ class Ilp:
         self.options = [self._add_choice(costs) for costs in problem.choices]
         self.arcs = [self._add_network(index, network) for index, network in enumerate(problem.networks)]
         self.overshoot = self._variable(OVERSHOOT_PRICE / self.scale, upper=None)
-        self._add_capacities()
+        largest = max((abs(capacity.limit) for capacity in problem.capacities), default=0.0)
+        self._add_rows(problem.capacities, self.overshoot, largest or 1.0)
+        for group in problem.surcharges:
+            self._add_rows(group, self._variable(1 / self.scale, upper=None), 1 / self.scale)
         self.model.setObjective(_expression(self.objective))
         backend = pulp.HiGHS(msg=False, mip=False, threads=1)
         backend.createAndConfigureSolver(self.model)
@@ -127,14 +131,15 @@ class Ilp:
 
     def _add_network(self, index: int, network: Network) -> dict[int, Any]:
         shared = len(network.sinks) > 1
-        usages = [capacity.arcs[index] for capacity in self.problem.capacities if index in capacity.arcs]
+        rows = itertools.chain(self.problem.capacities, *self.problem.surcharges)
+        usages = [capacity.arcs[index] for capacity in rows if index in capacity.arcs]
         paid = {
-            arc: self._variable(cost, binary=shared or any(amounts[arc] for amounts in usages))
+            arc: self._variable(cost, binary=shared or any(amounts[arc] > 0 for amounts in usages))
             for arc, cost in enumerate(network.costs)
             if cost <= self.slack
         }
         for sink in network.sinks:
-            balances: dict[int, dict[Any, float]] = defaultdict(lambda: defaultdict(float))
+            balances: dict[int | None, dict[Any, float]] = defaultdict(lambda: defaultdict(float))
             for port, sign in [(sink, 1), *((source, -1) for source in network.sources)]:
                 for option, variable in self.options[port.choice].items():
                     balances[port.states[option]][variable] += sign
@@ -145,16 +150,16 @@ class Ilp:
                 tail, head = network.arcs[arc]
                 balances[tail][flow] += 1
                 balances[head][flow] -= 1
-            # With one source nothing may be left over, and equalities presolve better.
-            sense = pulp.LpConstraintEQ if len(network.sources) == 1 else pulp.LpConstraintLE
+            # If one source always serves the sink, nothing is left over, and equalities presolve better.
+            is_tight = balances.pop(None, None) is None and len(network.sources) == 1
+            sense = pulp.LpConstraintEQ if is_tight else pulp.LpConstraintLE
             for terms in balances.values():
                 self._constrain(list(terms.items()), sense, 0)
         return paid
 
-    def _add_capacities(self) -> None:
-        unit = max((abs(capacity.limit) for capacity in self.problem.capacities), default=1.0) or 1.0
-        for capacity in self.problem.capacities:
-            terms: Terms = [(self.overshoot, -1)]
+    def _add_rows(self, capacities: Iterable[Capacity], excess: Any, unit: float) -> None:
+        for capacity in capacities:
+            terms: Terms = [(excess, -1)]
             for tables, usages in ((self.options, capacity.options), (self.arcs, capacity.arcs)):
                 for index, amounts in usages.items():
                     terms += [(v, amounts[key] / unit) for key, v in tables[index].items() if amounts[key]]
@@ -181,12 +186,12 @@ def _without_answer(status: highspy.HighsModelStatus) -> Run:
     return Run(None, math.inf if impossible else -math.inf, impossible)
 
 
-def _leading_to(network: Network, arcs: Iterable[int], states: set[int]) -> list[int]:
+def _leading_to(network: Network, arcs: Iterable[int], states: set[int | None]) -> list[int]:
     """The arcs from which one of `states` can be reached."""
     entering = defaultdict(list)
     for arc in arcs:
         entering[network.arcs[arc][1]].append(arc)
-    found, frontier = [], sorted(states)
+    found, frontier = [], sorted(state for state in states if state is not None)
     while frontier:
         for arc in entering.pop(frontier.pop(), ()):
             found.append(arc)

@@ -8,10 +8,10 @@ from typing import Literal, NamedTuple
 
 
 class Port(NamedTuple):
-    """Where a choice meets a network: the state that each of its options gives or needs."""
+    """Where a choice meets a network: the state that each of its options gives or needs, if any."""
 
     choice: int
-    states: Sequence[int]
+    states: Sequence[int | None]
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,9 @@ class Problem:
     choices: Sequence[Sequence[float]]
     networks: Sequence[Network] = ()
     capacities: Sequence[Capacity] = ()
+    # Soft limits, in groups: the largest excess in each group is added to the cost. Their usages may be negative,
+    # but no arc may save more than it costs.
+    surcharges: Sequence[Sequence[Capacity]] = ()
 
     @property
     def size(self) -> int:

@@ -33,7 +33,10 @@ def test_plan_prints_and_saves_and_saved_plans_compare(run, tmp_path):
 def test_compare_shows_the_found_plan_beside_the_recipes(run):
     status, out, _ = run("compare", "mlp", "--cluster", "h100", "--mesh", "2,4", "--json")
     rows = json.loads(out)
-    assert (status, [row["name"] for row in rows]) == (0, ["auto", "ddp", "fsdp", "tp", "fsdp+tp"])
+    assert (status, [row["name"] for row in rows]) == (
+        0,
+        ["auto", "ddp", "zero1", "zero2", "fsdp", "hsdp", "tp", "fsdp+tp"],
+    )
     assert all(row.keys() == {"name", "fits", "step_time_s", "peak_memory_bytes"} for row in rows)
     assert rows[0]["step_time_s"] == min(row["step_time_s"] for row in rows)
 

@@ -10,7 +10,7 @@ from autoplan import InputError
 from autoplan.graph import Node, Value
 from autoplan.layout import SUM, R, Split, is_storable, local_shape, local_start, with_placement
 from autoplan.layout_text import format_layout, parse_layout
-from autoplan.lowering.collectives import bind_move
+from autoplan.lowering.collectives import bind_move, wait
 from autoplan.rules import strategies_of
 from autoplan.rules.checker import cut
 from autoplan.rules.rule import bind
@@ -105,7 +105,7 @@ def test_every_kind_of_move_gives_the_right_pieces(shape):
                     cut(numbered(size) * n, s.layout, shape, rank.coordinate) for n, s in zip(terms, move, strict=True)
                 )
                 function, args = bind_move(move, size, shape, rank.coordinate)
-                torch.testing.assert_close(function(before, rank.groups[move.axis], *args), after, rtol=0, atol=0)
+                torch.testing.assert_close(wait(function(before, rank.groups[move.axis], *args)), after, rtol=0, atol=0)
                 kinds.add(move.kind)
         return kinds
 

@@ -13,7 +13,7 @@ from autoplan.api import planner_for
 from autoplan.comparison import compare_with_recipes
 from autoplan.models import load_job
 from autoplan.options import Options
-from autoplan.search.repeats import first_occurrences
+from autoplan.search.repeats import find_runs
 from cost_models import Group, Matmul, collective_time, kernel_time, load_cluster, with_overrides
 from tests.ranks import Net
 
@@ -168,6 +168,5 @@ def test_a_search_that_is_cut_short_says_so(llama):
 
 def test_repeats_are_found_from_the_sequence_alone():
     block = list("abcdefghijklmnop")
-    first = first_occurrences(["start", *block * 5, "end"])
-    assert first == [0, *list(range(1, 17)) * 5, 81]
-    assert first_occurrences(block) == list(range(16))
+    assert find_runs(["start", *block * 5, "end"]) == [(1, 16, 81)]
+    assert find_runs(block) == []

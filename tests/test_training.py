@@ -305,7 +305,7 @@ def test_a_random_plan_gives_the_same_numbers(name, seed, monkeypatch):
     """Random prices make the solver pick any strategy and any route."""
     rng = random.Random(seed)
     monkeypatch.setattr(Machine, "node_time", lambda *_: rng.random())
-    monkeypatch.setattr(Machine, "move_time", lambda *_: rng.random() / 50)
+    monkeypatch.setattr(Machine, "move_time", lambda *_: (rng.random() / 50, 0))
     formulation._times.cache_clear()
     case = ARCHITECTURES[name]
 

@@ -40,7 +40,8 @@ def build_graph(recorded: fx.Graph, exits: list[Exit]) -> Graph:
         for node in sources:
             builder.add_source(node)
         for node in sources + [node for node in phase if node.op != "placeholder"]:
-            if node.op != "placeholder":
+            # A weight is cast at its first use.
+            if node.op != "placeholder" and node.meta.get("cast") != "weight":
                 builder.add_op(node)
             for end in early[node]:
                 builder.add_exit(end)
@@ -86,9 +87,11 @@ class _Builder:
             }
         self.values.update(outputs)
         arguments = (recorded.args, dict(recorded.kwargs))
-        args, kwargs = map_values(arguments, lambda node: self._use(self.values[node], meta["backward"]), fx.Node)
+        args, kwargs = map_values(arguments, lambda node: self._use(self._value_of(node), meta["backward"]), fx.Node)
         leader = self.producers[args[5]] if recorded.target is ops.attention_backward else None
         site = leader.random_site if leader else meta["site"]
+        if meta.get("cast") == "gradient":
+            leader = self.producers[args[0]]
         values = tuple(outputs.values())
         label = meta.get("label", "")
         self._add(
@@ -96,11 +99,17 @@ class _Builder:
         )
 
     def add_exit(self, end: Exit) -> None:
-        value = self._use(self.values[end.node], end.backward)
+        value = self._use(self._value_of(end.node), end.backward)
         leader = self.producers[self.values[end.source]] if end.source else None
         again = " in backward" if end.backward and end.kind == "update" else ""
         name = f"{end.kind}{again}:{leader.name if leader else end.label}"
         self._add(Node(name, end.kind, args=(value,), backward=end.backward, label=end.label, leader=leader))
+
+    def _value_of(self, recorded: fx.Node) -> Value:
+        if recorded not in self.values:
+            recorded.meta["backward"] = bool(self.nodes and self.nodes[-1].backward)
+            self.add_op(recorded)
+        return self.values[recorded]
 
     def _use(self, value: Value, backward: bool) -> Value:
         """Backward takes its views afresh, so that what forward keeps is always a tensor with its own memory."""

@@ -136,6 +136,17 @@ def _rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None
     return _RmsNorm.apply(input, weight, len(normalized_shape), eps)
 
 
+def _norm(function: Callable[..., Tensor]) -> Callable[..., Any]:
+    """Under autocast a float32 activation may meet 16-bit weights, which the kernels of norms refuse."""
+
+    def call(input: Tensor, size: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+        if input.dtype != torch.float32 or not torch.is_autocast_enabled("cpu"):
+            return NotImplemented
+        return function(input, size, *(x if x is None else x.float() for x in (weight, bias)), eps)
+
+    return call
+
+
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, train: bool = True) -> Any:
     if not (training and train and 0 < p < 1):
         return NotImplemented
@@ -187,6 +198,8 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: _attention,
     F.rms_norm: _rms_norm,
     torch.rms_norm: _rms_norm,
+    F.layer_norm: _norm(F.layer_norm),
+    F.group_norm: _norm(F.group_norm),
     F.dropout: _dropout,
     torch.dropout: _dropout,
     F.one_hot: _one_hot,

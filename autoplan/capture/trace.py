@@ -15,6 +15,7 @@ from autoplan.capture.guards import Guards
 from autoplan.capture.joint import Exit, build_graph
 from autoplan.capture.module_state import Snapshot, is_plain, read_state, refuse_hooks, stand_ins
 from autoplan.capture.neutral import NeutralOps
+from autoplan.capture.precision import weight, widened
 from autoplan.capture.recorder import Recorder
 from autoplan.capture.source_lines import first_line_drawing, line_of, python_random_state, run_model
 from autoplan.capture.structure import Call, Skeleton, flatten, is_cache, unflatten
@@ -66,6 +67,8 @@ class Request:
     assumed: Sequence[bool] = ()
     # Modules whose output becomes a node of its own, to be pinned.
     marks: Collection[str] = ()
+    # The type to compute in, with weights and gradients kept in float32.
+    precision: torch.dtype | None = None
 
 
 def capture(model: nn.Module, forward: Callable[..., Any], call: Call, request: Request) -> Capture:
@@ -101,10 +104,12 @@ def _capture_some_branch(model: nn.Module, forward: Callable[..., Any], call: Ca
 
 def _trace(recorder: Recorder, model: nn.Module, forward: Callable[..., Any], call: Call, request: Request) -> Capture:
     state = read_state(model)
-    traced = {id(tensor): recorder.source("parameter", name, tensor) for name, tensor in state.parameters.items()}
+    traced = {
+        id(tensor): weight(recorder, name, tensor, request.precision) for name, tensor in state.parameters.items()
+    }
     traced |= {id(tensor): recorder.source("buffer", name, tensor) for name, tensor in state.buffers.items()}
     args, kwargs = call.arguments({name: recorder.source("input", name, x) for name, x in call.tensors.items()})
-    with stand_ins(model, traced), _marked(model, request.marks), _recording(recorder):
+    with stand_ins(model, traced), _marked(model, request.marks), _recording(recorder, request.precision):
         snapshot = Snapshot(model)
         result = run_model(forward, *args, **kwargs)
         returned, outputs = flatten(result, drop=lambda item: model.training and is_cache(item))
@@ -129,14 +134,14 @@ def _trace(recorder: Recorder, model: nn.Module, forward: Callable[..., Any], ca
 
 
 @contextmanager
-def _recording(recorder: Recorder) -> Iterator[None]:
+def _recording(recorder: Recorder, precision: torch.dtype | None) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(active_recorder.reset, active_recorder.set(recorder))
         stack.enter_context(without_dispatch_modes())
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.default_generator.manual_seed(0)
-        if torch.is_autocast_enabled("cuda"):
-            stack.enter_context(torch.autocast("cpu", torch.get_autocast_dtype("cuda")))
+        if precision or torch.is_autocast_enabled("cuda"):
+            stack.enter_context(torch.autocast("cpu", precision or torch.get_autocast_dtype("cuda")))
         stack.callback(torch.clear_autocast_cache)
         for context in (neutral_kernels(), NeutralOps(), recorder):
             stack.enter_context(context)
@@ -149,7 +154,7 @@ def _backward(recorder: Recorder, outputs: dict[str, torch.Tensor]) -> list[Exit
     with torch.autocast("cpu", enabled=False):
         run_model(torch.autograd.backward, list(outputs.values()), tangents)
     return [
-        Exit("gradient", node.meta["label"], recorder.read(source.grad), True, node)
+        Exit("gradient", node.meta["label"], widened(recorder, recorder.read(source.grad), node), True, node)
         for node, source in list(recorder.sources.items())
         if source.requires_grad and source.grad is not None
     ]
@@ -162,6 +167,8 @@ def _updates(recorder: Recorder, versions: dict[fx.Node, int]) -> list[Exit]:
         for node, source in recorder.sources.items()
         if source.alias.version != versions.get(node, 0) and node.meta["kind"] != "tangent"
     }
+    if cast := [node.meta["label"] for node, source in written.items() if source.dtype != node.meta["val"].dtype]:
+        raise CaptureError(f"Forward writes to the parameter {cast[0]!r}, of which `precision` gives it only a copy.")
     versions.update({node: source.alias.version for node, source in written.items()})
     return [
         Exit("update", node.meta["label"], recorder.read(x), recorder.backward, node) for node, x in written.items()
@@ -184,7 +191,9 @@ def _assignments(snapshot: Snapshot, recorder: Recorder) -> dict[tuple[str, str]
 
     def is_news(item: Any) -> bool:
         nodes = [recorder.read(x) for x in flatten(item)[0].values() if isinstance(x, Traced)]
-        return any(node.meta["varies"] and node.meta.get("kind") != "parameter" for node in nodes)
+        return any(
+            node.meta["varies"] and node.meta.get("kind") != "parameter" and "cast" not in node.meta for node in nodes
+        )
 
     if kept := [name for name, item in snapshot.filled().items() if is_news(item)]:
         raise CaptureError(

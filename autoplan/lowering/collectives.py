@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,42 +17,56 @@ from autoplan.layout import MAX, Layout, R, Shape, Split, Window, replicated, sp
 from autoplan.schedule import Move, State
 
 
-def take_slice(x: Tensor, group: Any, cut: Window) -> Tensor:
+class InFlight(NamedTuple):
+    """A collective that has started. `work` keeps what is being sent alive."""
+
+    work: Any
+    result: Callable[[], Tensor]
+
+
+def wait(started: InFlight) -> Tensor:
+    if started.work is not None:
+        started.work.wait()
+    return started.result()
+
+
+def take_slice(x: Tensor, group: Any, cut: Window) -> InFlight:
     # A copy, so that the whole can be freed.
     piece = _factored(x, cut, cut.size).narrow(cut.dim + 1, cut.start, cut.length)
-    return _flat(piece.clone(memory_format=torch.contiguous_format), cut)
+    piece = piece.clone(memory_format=torch.contiguous_format)
+    return InFlight(None, lambda: _flat(piece, cut))
 
 
-def all_gather(x: Tensor, group: Any, cut: Window) -> Tensor:
+def all_gather(x: Tensor, group: Any, cut: Window) -> InFlight:
     sent = _padded(x, cut).contiguous()
     received = sent.new_empty(cut.ranks, *sent.shape)
-    dist.all_gather_single(_as_bytes(received), _as_bytes(sent), group=group)
-    return _joined(received, cut)
+    work = dist.all_gather_single(_as_bytes(received), _as_bytes(sent), group=group, async_op=True)
+    return InFlight(work, lambda: _joined(received, cut))
 
 
-def all_reduce(x: Tensor, group: Any, pending: str) -> Tensor:
+def all_reduce(x: Tensor, group: Any, pending: str) -> InFlight:
     total = x.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, _reduction(pending), group=group)
-    return total
+    return InFlight(dist.all_reduce(total, _reduction(pending), group=group, async_op=True), lambda: total)
 
 
-def reduce_scatter(x: Tensor, group: Any, pending: str, cut: Window) -> Tensor:
+def reduce_scatter(x: Tensor, group: Any, pending: str, cut: Window) -> InFlight:
     sent = _stacked(x, cut)
     received = sent.new_empty(sent.shape[1:])
-    dist.reduce_scatter_single(_as_numbers(received), _as_numbers(sent), _reduction(pending), group=group)
-    return _trimmed(received, cut)
+    numbers = _as_numbers(received), _as_numbers(sent)
+    work = dist.reduce_scatter_single(*numbers, _reduction(pending), group=group, async_op=True)
+    return InFlight(work, lambda: _trimmed(received, cut))
 
 
-def all_to_all(x: Tensor, group: Any, before: Window, after: Window) -> Tensor:
+def all_to_all(x: Tensor, group: Any, before: Window, after: Window) -> InFlight:
     sent = _stacked(_padded(x, before), after)
     received = torch.empty_like(sent)
-    dist.all_to_all_single(_as_bytes(received), _as_bytes(sent), group=group)
-    return _trimmed(_joined(received, before), after)
+    work = dist.all_to_all_single(_as_bytes(received), _as_bytes(sent), group=group, async_op=True)
+    return InFlight(work, lambda: _trimmed(_joined(received, before), after))
 
 
-def bind_move(move: Move, shape: Shape, mesh: Shape, coordinate: Shape) -> tuple[Callable[..., Tensor], list[Any]]:
-    """The function that makes a move on one rank, and its arguments after the tensor and the group."""
-    functions: dict[str, Callable[..., Tensor]] = {
+def bind_move(move: Move, shape: Shape, mesh: Shape, coordinate: Shape) -> tuple[Callable[..., InFlight], list[Any]]:
+    """The function that starts a move on one rank, and its arguments after the tensor and the group."""
+    functions: dict[str, Callable[..., InFlight]] = {
         "slice": take_slice,
         "all_gather": all_gather,
         "all_reduce": all_reduce,

@@ -12,11 +12,12 @@ from torch import fx
 
 from autoplan.graph import Graph, Node, map_values, on_device
 from autoplan.layout import Shape
-from autoplan.lowering.collectives import bind_move
+from autoplan.lowering.collectives import bind_move, wait
 from autoplan.lowering.randomness import begin_draw, end_draw, stream_of
+from autoplan.overlap import program_order
 from autoplan.rules import Rule
 from autoplan.rules.local import idle_outputs, local_args, piece_of
-from autoplan.schedule import Held, Sharding, Step, schedule
+from autoplan.schedule import Held, Sharding, Step
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,11 @@ class RankProgram:
 def lower(
     graph: Graph, rules: Mapping[Node, Rule], sharding: Sharding, coordinate: Shape, device: torch.device
 ) -> RankProgram:
-    steps = schedule(graph, sharding)
-    forward, backward = ([step for step in steps if step.node.backward == phase] for phase in (False, True))
+    steps = program_order(graph, sharding)
+    forward, backward = ([step for step in steps if step.moment.backward == phase] for phase in (False, True))
     made_later = {held for step in backward for held in step.outputs}
     saved = list(dict.fromkeys(held for step in backward for held in step.inputs if held not in made_later))
+    rules = {**rules, **{rerun: rules[node] for node, rerun in graph.reruns.items()}}
     writers = [_Writer(rules, sharding, coordinate, device) for _ in range(2)]
     return RankProgram(writers[0].write(forward, [], saved), writers[1].write(backward, saved, []))
 
@@ -62,11 +64,14 @@ class _Writer:
             self.held[held] = self._call(operator.getitem, (self.given, index), name=held.value.name)
         self.graph.call_method("clear", (self.given,))
         for step in steps:
-            if step.move:
+            if step.move and step.part != "wait":
                 function, args = bind_move(step.move, step.inputs[0].value.shape, self.sharding.mesh, self.coordinate)
                 group = self._call(operator.getitem, (self.groups, step.move.axis), name="group")
                 self.held[step.outputs[0]] = self._call(function, (self.held[step.inputs[0]], group, *args))
-            elif step.node.kind == "op":
+            if step.move and step.part != "start":
+                target = (step.inputs + step.outputs)[-1]
+                self.held[target] = self._call(wait, (self.held[target],))
+            if not step.move and step.node.kind == "op":
                 self.held.update(zip(step.outputs, self._op(step), strict=True))
         self.graph.output(([self.held[step.inputs[0]] for step in results], [self.held[held] for held in saved]))
         module = fx.GraphModule(torch.nn.Module(), self.graph)

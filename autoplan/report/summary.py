@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from autoplan.plan import Plan
 
 MOST_ROWS = 40
+_NAMES = {"communication": "exposed communication"}
 
 
 def summary(plan: Plan) -> str:
@@ -22,13 +23,17 @@ def summary(plan: Plan) -> str:
 
 def _headline(plan: Plan) -> list[str]:
     estimate, solver, limit = plan.estimate, plan.solver, plan.settings.memory_bytes
-    times = ", ".join(f"{cause} {format_seconds(seconds)}" for cause, seconds in estimate.time_s.items())
+    times = ", ".join(
+        f"{_NAMES.get(cause, cause)} {format_seconds(seconds)}" for cause, seconds in estimate.time_s.items() if seconds
+    )
     sizes = ", ".join(f"{cause} {format_bytes(size)}" for cause, size in estimate.memory_bytes.items())
     room = f" of {format_bytes(limit)}" if limit else ""
+    tokens = f"{estimate.tokens_per_s:,.0f} tokens/s, " if estimate.tokens_per_s else ""
     notes = [f"stopped by {solver.stopped_by}"] * bool(solver.stopped_by) + solver.reductions
     lines = [
         f"Plan ({plan.settings.strategy}) for {' x '.join(map(str, plan.mesh.shape))} devices of {plan.cluster.name}",
         f"Predicted step:   {format_seconds(estimate.step_time_s)} ({times})",
+        f"Predicted rate:   {tokens}MFU {estimate.mfu:.1%}",
         f"Predicted memory: {format_bytes(estimate.peak_memory_bytes)}{room} ({sizes})",
         f"Solver:           {'; '.join([f'{solver.status}, within {solver.gap:.2%} of the bound', *notes])}",
     ]

@@ -22,7 +22,7 @@ from autoplan.runtime import eager
 from autoplan.runtime.control import draw_seed
 from autoplan.runtime.execution import Execution, Key, Variant
 from autoplan.runtime.fingerprints import shape_digest, value_digest
-from autoplan.runtime.parameters import move_parameters
+from autoplan.runtime.parameters import Stored
 from autoplan.runtime.variants import VariantMaker
 
 MOST_VARIANTS = 64
@@ -36,6 +36,8 @@ class ParallelForward:
         self.names = positional_names(self.original)
         # The most recently used comes first.
         self.variants: list[Variant] = []
+        # Set once the parameters are DTensors.
+        self.stored: Stored | None = None
 
     @property
     def plan(self) -> Plan | None:
@@ -83,6 +85,8 @@ class ParallelForward:
     def _describe(self, call: Call) -> tuple[Any, dict[Key, Tensor]]:
         """All that a graph depends on but for values, and the tensors that it reads."""
         state = read_state(self.model)
+        if self.stored:
+            self.stored.check(state.parameters)
         autocast = torch.is_autocast_enabled(self._device) and torch.get_autocast_dtype(self._device)
         signature = (
             [*map(describe, call.tensors.values())],
@@ -163,8 +167,8 @@ class ParallelForward:
     def _make(self, call: Call, signature: Any, request: Request, same_draws_as: Variant | None = None) -> Variant:
         is_provisional = self.maker.first_plan is None
         variant = self.maker.make(self.model, self.original, call, signature, request, same_draws_as)
-        if is_provisional and isinstance(next(self.model.parameters(), None), DTensor):
-            move_parameters(self.model, self.maker.rank, self.maker.layouts)
+        if is_provisional and self.stored:
+            self.stored = self.stored.moved(self.model, self.maker.layouts)
         self._remember(variant)
         return variant
 

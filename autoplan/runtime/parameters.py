@@ -16,24 +16,52 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autoplan.capture.module_state import read_state, replace_tensors
 from autoplan.errors import RunError
 from autoplan.layout import Layout
+from autoplan.ops.norms import wide_dtype
 from autoplan.runtime.rank import Rank
-from autoplan.torch_private import copy_gradient_hooks, module_tables, take_layout
+from autoplan.torch_private import copy_gradient_hooks, local_tensor, module_tables, take_layout
 
 # The parameters that DTensors have replaced, with their names; and those DTensors.
 _replaced = WeakIdKeyDictionary()
 _distributed = WeakIdKeyDictionary()
 
 
-def distribute_model(model: nn.Module, rank: Rank, layouts: Mapping[str, Layout]) -> None:
+class Stored:
+    """The layouts in which a model's parameters are stored now."""
+
+    def __init__(self, rank: Rank, layouts: Mapping[str, Layout]) -> None:
+        self.rank, self.layouts = rank, layouts
+        self.placements = {name: rank.placements(layout) for name, layout in layouts.items()}
+
+    def check(self, parameters: Mapping[str, torch.Tensor]) -> None:
+        for name, parameter in parameters.items():
+            if not isinstance(parameter, DTensor) or parameter.placements != self.placements.get(name):
+                raise RunError(
+                    f"The parameter {name!r} was added or replaced after parallelize. Change the model first."
+                )
+
+    def moved(self, model: nn.Module, layouts: Mapping[str, Layout]) -> Stored:
+        for name, parameter in model.named_parameters():
+            for tensor in (parameter, parameter.grad):
+                if isinstance(tensor, DTensor) and layouts[name] != self.layouts[name]:
+                    shape = tuple(tensor.shape)
+                    piece = self.rank.redistribute(
+                        local_tensor(tensor).detach(), shape, self.layouts[name], layouts[name]
+                    )
+                    take_layout(tensor, self.rank.dtensor(piece, shape, layouts[name]))
+        return Stored(self.rank, layouts)
+
+
+def distribute_model(model: nn.Module, rank: Rank, layouts: Mapping[str, Layout], widen: bool) -> Stored:
     """Every rank takes its pieces from the first rank's weights, and that rank's buffers."""
     state = read_state(model)
     for name in list(state.parameters):
         old = state.parameters.pop(name)
-        new = nn.Parameter(rank.distribute(_from_first_rank(old, rank), layouts[name]), old.requires_grad)
+        dtype = wide_dtype(old.dtype) if widen and old.is_floating_point() else old.dtype
+        new = nn.Parameter(rank.distribute(_from_first_rank(old, rank).to(dtype), layouts[name]), old.requires_grad)
         vars(new).update(vars(old))
         copy_gradient_hooks(old, new)
         if old.grad is not None:
-            new.grad = rank.distribute(_from_first_rank(old.grad, rank), layouts[name])
+            new.grad = rank.distribute(_from_first_rank(old.grad, rank).to(dtype), layouts[name])
         for module in model.modules():
             for key in [key for key, parameter in module_tables(module)[0].items() if parameter is old]:
                 # Not a write to the table: recurrent layers keep lists of their weights up to date this way.
@@ -42,15 +70,7 @@ def distribute_model(model: nn.Module, rank: Rank, layouts: Mapping[str, Layout]
     replace_tensors(model, {id(buffer): _buffer_from_first_rank(buffer, rank) for buffer in state.buffers.values()})
     model.register_load_state_dict_pre_hook(_distribute_loaded)
     _watch_optimizers()
-
-
-def move_parameters(model: nn.Module, rank: Rank, layouts: Mapping[str, Layout]) -> None:
-    for name, parameter in model.named_parameters():
-        assert isinstance(parameter, DTensor)
-        if parameter.placements != rank.placements(layouts[name]):
-            take_layout(parameter, rank.distribute(parameter, layouts[name]))
-            if parameter.grad is not None:
-                parameter.grad = rank.distribute(parameter.grad, layouts[name])
+    return Stored(rank, layouts)
 
 
 def _from_first_rank(tensor: torch.Tensor, rank: Rank) -> torch.Tensor:

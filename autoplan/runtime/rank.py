@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from autoplan.errors import InputError
 from autoplan.layout import Layout, Shape, chains, replicated
 from autoplan.layout_text import parse_layout
-from autoplan.lowering.collectives import bind_move, moves_through_whole
+from autoplan.lowering.collectives import bind_move, moves_through_whole, wait
 from autoplan.torch_private import StridedShard
 
 
@@ -29,16 +29,14 @@ class Rank:
     def redistribute(self, piece: torch.Tensor, shape: Shape, source: Layout, target: Layout) -> torch.Tensor:
         for move in moves_through_whole(source, target, self.shape):
             function, args = bind_move(move, shape, self.shape, self.coordinate)
-            piece = function(piece, self.groups[move.axis], *args)
+            piece = wait(function(piece, self.groups[move.axis], *args))
         return piece
 
     def piece(self, whole: torch.Tensor, layout: Layout) -> torch.Tensor:
         return self.redistribute(whole.detach(), tuple(whole.shape), self.whole, layout).to(self.device)
 
-    def distribute(self, tensor: torch.Tensor, layout: Layout) -> DTensor:
-        """A DTensor from one in any layout, or from a tensor that every rank has whole."""
-        whole = tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
-        return self.dtensor(self.piece(whole, layout).contiguous(), tuple(tensor.shape), layout)
+    def distribute(self, whole: torch.Tensor, layout: Layout) -> DTensor:
+        return self.dtensor(self.piece(whole, layout).contiguous(), tuple(whole.shape), layout)
 
     def dtensor(self, piece: torch.Tensor, shape: Shape, layout: Layout) -> DTensor:
         strides = torch.empty(shape, device="meta").stride()

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from autoplan.capture import Call, Request
 from autoplan.errors import InputError, Notice, RunError
@@ -47,11 +46,10 @@ class VariantMaker:
         request: Request,
         same_draws_as: Variant | None,
     ) -> Variant:
-        def work() -> Any:
-            self._check_parameters(model)
-            return prepare(model, forward, call, self.target, self.options, request, self.layouts)
-
-        (captured, planner), fingerprints = self.control.on_every_rank(work, lambda made: graph_digest(made[0]))
+        (captured, planner), fingerprints = self.control.on_every_rank(
+            lambda: prepare(model, forward, call, self.target, self.options, request, self.layouts),
+            lambda prepared: graph_digest(prepared[0]),
+        )
         if len(set(fingerprints)) > 1:
             raise RunError(
                 "The ranks traced different graphs. Each must hold the same model and pass the same whole batch."
@@ -87,13 +85,3 @@ class VariantMaker:
         if (repaired := replace(planner, settled=kept).search_nearest()).fits:
             return repaired, f"{notice}, keeping its parameters' layouts."
         return planner.search(), f"{notice}."
-
-    def _check_parameters(self, model: nn.Module) -> None:
-        parameters = dict(model.named_parameters())
-        if any(isinstance(parameter, DTensor) for parameter in parameters.values()):
-            for name, parameter in parameters.items():
-                expected = self.rank.placements(self.layouts[name]) if name in self.layouts else None
-                if not isinstance(parameter, DTensor) or (self.layouts and parameter.placements != expected):
-                    raise RunError(
-                        f"The parameter {name!r} was added or replaced after parallelize. Change the model first."
-                    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ class Optimizer:
     copies: int = 0
     bytes_per_element: float = 0
     steps: bool = True
+    # How many tensors like the parameter torch's default implementation reads and writes in a step.
+    passes: int = 3
 
     def state_bytes(self, value: Value, shape: Shape) -> int:
         return self.copies * value.nbytes(shape) + math.ceil(self.bytes_per_element * math.prod(shape))
@@ -47,11 +50,29 @@ class Machine:
     def nbytes(self, value: Value, layout: Layout) -> int:
         return value.nbytes(self.local(value, layout))
 
+    @property
+    def steps_all_at_once(self) -> bool:
+        """On GPUs torch's optimizers step all parameters together, and on CPUs one by one."""
+        return self.cluster.device.multiprocessors > 1
+
+    def optimizer_temporaries(self, parameters: Sequence[tuple[Value, Layout]]) -> int:
+        """AdamW's denominators: one for each parameter, or else three for the parameter that it is at."""
+        sizes = [self.nbytes(*parameter) for parameter in parameters] if self.optimizer.copies else []
+        if self.steps_all_at_once:
+            return sum(sizes)
+        return max((previous + 2 * size for previous, size in itertools.pairwise([0, *sizes])), default=0)
+
+    def link(self, move: Move) -> bool:
+        """Whether a collective leaves the node. All axes that do share its network, and the others its own links."""
+        return self.groups[move.axis].nodes > 1
+
     def node_time(self, node: Node, strategy: Strategy) -> float:
         """A gradient's time is that of the optimizer step which takes it."""
         if node.kind == "gradient" and node.leader and node.leader.kind == "parameter" and self.optimizer.steps:
             value, shape = node.inputs[0], self.local(node.inputs[0], strategy.inputs[0])
-            return self._stream(3 * value.nbytes(shape) + 2 * self.optimizer.state_bytes(value, shape))
+            return self._stream(
+                self.optimizer.passes * value.nbytes(shape) + 2 * self.optimizer.state_bytes(value, shape)
+            )
         if node.kind == "input" and any(isinstance(placement, Split) for placement in strategy.outputs[0]):
             return self._stream(2 * self.nbytes(node.outputs[0], strategy.outputs[0]))
         if node.kind != "op" or node.is_view:
@@ -60,14 +81,16 @@ class Machine:
         outputs = [self.local(value, layout) for value, layout in zip(node.outputs, strategy.outputs, strict=True)]
         return kernel_time(self.cluster, kernel_of(node, inputs, outputs))
 
-    def move_time(self, value: Value, move: Move) -> float:
+    def move_time(self, value: Value, move: Move) -> tuple[float, float]:
+        """The time of the copies that a move makes on the device, and its time on a link."""
         kind = move.kind
         if kind == "keep":
-            return 0.0
+            return 0.0, 0.0
         if kind == "slice":
-            return self._stream(2 * self.nbytes(value, move.target.layout))
+            return self._stream(2 * self.nbytes(value, move.target.layout)), 0.0
+        copied = self.move_bytes(value, move) if kind == "all_reduce" else self.scratch_bytes(value, move)
         sent = collective_time(self.cluster, kind, self.move_bytes(value, move), self.groups[move.axis])
-        return sent + (self._stream(2 * scratch) if (scratch := self.scratch_bytes(value, move)) else 0.0)
+        return self._stream(2 * copied) if copied else 0.0, sent
 
     def move_bytes(self, value: Value, move: Move) -> int:
         """The size of a collective as nccl-tests counts it, with the padding of uneven pieces."""

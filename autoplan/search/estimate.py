@@ -2,40 +2,76 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 
-from autoplan.graph import Node
+import torch
+
+from autoplan.graph import Graph, Node
+from autoplan.overlap import HEAVY
 from autoplan.plan import Collective, Estimate, ReplicatedOp
 from autoplan.schedule import Sharding, Step
-from autoplan.search.costs import Machine
+from autoplan.search.costs import Machine, kernel_of
 from autoplan.search.memory import walk
 from autoplan.search.space import Analysis
+from cost_models import Streaming
 
 
-def estimate(analysis: Analysis, sharding: Sharding, steps: list[Step], machine: Machine) -> Estimate:
-    """Collectives block, so times add up."""
-    seconds = dict.fromkeys(("compute", "communication", "optimizer"), 0.0)
-    for node, move, inputs, _ in steps:
-        if move:
-            seconds["compute" if move.kind == "slice" else "communication"] += machine.move_time(inputs[0].value, move)
-        else:
-            seconds["optimizer" if node.kind == "gradient" else "compute"] += machine.node_time(
-                node, sharding.strategies[node]
-            )
-    usage = walk(analysis.graph, steps, machine)
+def estimate(graph: Graph, sharding: Sharding, steps: list[Step], machine: Machine) -> Estimate:
+    """Walks the program with one clock for the device and one for each link, so only real overlap counts."""
+    seconds = dict.fromkeys(("compute", "recompute", "communication", "optimizer"), 0.0)
+    reruns = set(graph.reruns.values())
+    clock, link_free, arrival = 0.0, {False: 0.0, True: 0.0}, {}
+    for node, move, inputs, outputs, _, part in steps:
+        if move is None:
+            cause = "optimizer" if node.kind == "gradient" else "recompute" if node in reruns else "compute"
+            time = machine.node_time(node, sharding.strategies[node])
+            seconds[cause] += time
+            clock += 0.0 if cause == "optimizer" else time
+            continue
+        began, target = clock, (inputs + outputs)[-1]
+        if part != "wait":
+            copying, sending = machine.move_time(target.value, move)
+            clock = arrival[target] = clock + copying
+            if sending:
+                link = machine.link(move)
+                arrival[target] = link_free[link] = max(clock, link_free[link]) + sending
+        if part != "start":
+            clock = max(clock, arrival[target])
+        seconds["compute" if move.kind == "slice" else "communication"] += clock - began
+    usage, total = walk(graph, steps, machine), sum(seconds.values())
+    tokens = _tokens(graph)
     return Estimate(
-        step_time_s=sum(seconds.values()),
+        step_time_s=total,
         peak_memory_bytes=usage.peak,
         time_s=seconds,
         memory_bytes={cause: size for cause, size in sorted(usage.at_peak.items()) if size},
+        tokens_per_s=tokens / total if tokens and total else None,
+        mfu=_time_at_peak(graph, machine) / total if total else 0.0,
     )
+
+
+def _tokens(graph: Graph) -> int:
+    """The size of the largest input of ids."""
+    inputs = (node.outputs[0] for node in graph.of_kind("input"))
+    return max(
+        (math.prod(v.shape) for v in inputs if len(v.shape) == 2 and v.dtype in (torch.int64, torch.int32)), default=0
+    )
+
+
+def _time_at_peak(graph: Graph, machine: Machine) -> float:
+    """The model's own matmuls and attention, shared evenly among the devices at their nominal rate."""
+    heavy = (node for node in graph.nodes if node.target in HEAVY)
+    kernels = (kernel_of(node, [v.shape for v in node.inputs], [v.shape for v in node.outputs]) for node in heavy)
+    seconds = sum(k.flops / machine.cluster.peak_flops(k.dtype) for k in kernels if not isinstance(k, Streaming))
+    return seconds / math.prod(machine.mesh)
 
 
 def collectives(steps: list[Step], machine: Machine) -> list[Collective]:
     counts = Counter(
         (move.kind, move.axis, machine.move_bytes(inputs[0].value, move), move.target.backward)
-        for _, move, inputs, _ in steps
-        if move and move.kind != "slice"
+        for _, move, inputs, _, _, part in steps
+        if move and move.kind != "slice" and part != "wait"
     )
     return [
         Collective(kind=kind, axis=axis, bytes=size, backward=backward, count=count)  # type: ignore[arg-type]

@@ -13,9 +13,14 @@ from autoplan.graph import Node, Value
 from autoplan.layout import Shape
 from autoplan.schedule import Move, Sharding, State
 from autoplan.search.costs import Machine
+from autoplan.search.hiding import Hiding
 from autoplan.search.memory_rows import MemoryRows
 from autoplan.search.moves import moves_among
-from autoplan.search.space import Family, Flow, Space
+from autoplan.search.recipes import recipe_moves
+from autoplan.search.space import OFF, Family, Flow, Space
+
+# A port's choice, and the state of each of its allowed options.
+Ends = tuple[int, list[State | None]]
 
 
 @dataclass(frozen=True)
@@ -25,25 +30,32 @@ class Decision:
     options: tuple[int, ...]
     moves: tuple[tuple[Move, ...], ...]
 
-    def sharding(self, space: Space) -> Sharding:
-        strategies = {node: family.strategies[self.options[family.choice]] for node, family in space.family_of.items()}
+    def sharding(self, space: Space, lookahead: int) -> Sharding:
+        chosen = ((node, family.strategies[self.options[family.choice]]) for node, family in space.family_of.items())
         moves = {value: moves for flow, moves in zip(space.flows, self.moves, strict=True) for value in flow.values}
-        return Sharding(space.machine.mesh, strategies, moves)
+        return Sharding(space.machine.mesh, {node: s for node, s in chosen if s is not OFF}, moves, lookahead)
 
 
 class Formulation:
-    def __init__(self, space: Space, allowed: Sequence[Sequence[int]]) -> None:
+    def __init__(self, space: Space, allowed: Sequence[Sequence[int]], hiding: Hiding) -> None:
         """`allowed` lists, for each choice, the options that the solver may take."""
         self.space, self.allowed = space, allowed
         self.choices = [[0.0] * len(options) for options in allowed]
         for family in space.families:
             for index, option in enumerate(allowed[family.choice]):
                 self.choices[family.choice][index] += len(family.nodes) * family.times[option]
-        built = [self._network(flow) for flow in space.flows]
-        self.networks, self.moves = [network for network, _ in built], [moves for _, moves in built]
+        ports = [self._ports(flow) for flow in space.flows]
+        self.moves = [self._moves(flow, *ends) for flow, ends in zip(space.flows, ports, strict=True)]
+        times = [
+            _times(space.machine, f.values[0].shape, f.values[0].dtype, m)
+            for f, m in zip(space.flows, self.moves, strict=True)
+        ]
+        costs = [hiding.costs(flow, timed) for flow, timed in zip(space.flows, times, strict=True)]
+        self.networks = [_network(*parts, *ends) for *parts, ends in zip(self.moves, costs, ports, strict=True)]  # type: ignore[call-arg, arg-type]
+        self.surcharges = hiding.surcharges(allowed, self.moves, times, costs)
 
     def problem(self, capacities: Sequence[solver.Capacity] = ()) -> solver.Problem:
-        return solver.Problem(self.choices, self.networks, capacities)
+        return solver.Problem(self.choices, self.networks, capacities, self.surcharges)
 
     def capacity(self, rows: MemoryRows, moment: Node, limit: float) -> solver.Capacity:
         options = {
@@ -68,34 +80,50 @@ class Formulation:
                 routes.append(solver.route(network, picked, range(len(offered))))
         return solver.Selection(picked, tuple(routes))
 
-    def _states(self, family: Family, index: int, produced: bool) -> list[State]:
-        strategies = (family.strategies[option] for option in self.allowed[family.choice])
-        return [State(family.nodes[0].backward, (s.outputs if produced else s.inputs)[index]) for s in strategies]
+    def _ends(self, family: Family, index: int, produced: bool) -> Ends:
+        strategies, backward = (
+            (family.strategies[option] for option in self.allowed[family.choice]),
+            family.nodes[0].backward,
+        )
+        return family.choice, [
+            None if s is OFF else State(backward, (s.outputs if produced else s.inputs)[index]) for s in strategies
+        ]
 
-    def _network(self, flow: Flow) -> tuple[solver.Network, tuple[Move, ...]]:
-        producer, value = flow.producer[0], flow.values[0]
-        sources = [(producer.choice, self._states(*flow.producer, produced=True))]
-        sinks = [(family.choice, self._states(family, index, produced=False)) for family, index in flow.consumers]
+    def _ports(self, flow: Flow) -> tuple[list[Ends], list[Ends]]:
+        producer, output = flow.producer
+        sources = [self._ends(family, output, produced=True) for family in (producer, flow.rerun) if family]
+        sinks = [self._ends(family, index, produced=False) for family, index in flow.consumers]
         # A consumer that always takes what the producer makes needs nothing.
-        sinks = [sink for index, sink in enumerate(sinks) if sink not in sources + sinks[:index]]
-        phases = tuple(sorted({states[0].backward for _, states in sources + sinks}))
-        if producer.nodes[0].outlives_step and len(phases) > 1:
-            sources.append((producer.choice, [State(True, state.layout) for state in sources[0][1]]))
-        ends = frozenset(state.layout for _, states in sources + sinks for state in states)
-        moves = moves_among(ends, self.space.machine.mesh, phases) if sinks else ()
-        if producer.nodes[0].kind == "parameter" and not self.space.demands.keep_weights:
-            moves = tuple(move for move in moves if move.kind != "keep")
-        numbers: dict[State, int] = {}
+        sinks = [sink for index, sink in enumerate(sinks) if any(sink[1]) and sink not in sources + sinks[:index]]
+        if not any(state.backward for _, states in sinks for state in states if state):
+            return sources[:1], sinks
+        if producer.nodes[0].outlives_step:
+            sources.append((producer.choice, [state and State(True, state.layout) for state in sources[0][1]]))
+        return [source for source in sources if any(source[1])], sinks
 
-        def number(states: Sequence[State]) -> list[int]:
-            return [numbers.setdefault(state, len(numbers)) for state in states]
+    def _moves(self, flow: Flow, sources: list[Ends], sinks: list[Ends]) -> tuple[Move, ...]:
+        if not sinks:
+            return ()
+        ends = {state for _, states in sources + sinks for state in states if state}
+        phases = tuple(sorted({state.backward for state in ends}))
+        moves = moves_among(frozenset(state.layout for state in ends), self.space.machine.mesh, phases, flow.may_keep)
+        return recipe_moves(self.space, flow, moves) if self.space.demands.zero_stage else moves
 
-        arcs = [(tail, head) for tail, head in map(number, moves)]
-        costs = [len(flow.values) * time for time in _times(self.space.machine, value.shape, value.dtype, moves)]
-        ports = ([solver.Port(choice, number(states)) for choice, states in side] for side in (sources, sinks))
-        return solver.Network(arcs, costs, *ports), moves
+
+def _network(moves: Sequence[Move], costs: Sequence[float], sources: list[Ends], sinks: list[Ends]) -> solver.Network:
+    numbers: dict[State, int] = {}
+
+    def number(state: State) -> int:
+        return numbers.setdefault(state, len(numbers))
+
+    arcs = [(number(move.source), number(move.target)) for move in moves]
+    ports = (
+        [solver.Port(choice, [None if state is None else number(state) for state in states]) for choice, states in side]
+        for side in (sources, sinks)
+    )
+    return solver.Network(arcs, costs, *ports)
 
 
 @lru_cache(maxsize=4096)
-def _times(machine: Machine, shape: Shape, dtype: torch.dtype, moves: tuple[Move, ...]) -> list[float]:
+def _times(machine: Machine, shape: Shape, dtype: torch.dtype, moves: tuple[Move, ...]) -> list[tuple[float, float]]:
     return [machine.move_time(Value("", shape, dtype), move) for move in moves]

@@ -6,12 +6,23 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from autoplan.graph import Graph, Node
+from autoplan.graph import Graph, Node, Value
 from autoplan.layout import Layout, replicated
 from autoplan.schedule import Held, Step
 from autoplan.search.costs import Machine
 
-Cause = Literal["weights", "gradients", "optimizer state", "activations", "gathered weights", "buffers and inputs"]
+Cause = Literal[
+    "weights",
+    "gradients",
+    "optimizer state",
+    "optimizer temporaries",
+    "activations",
+    "gathered weights",
+    "buffers and inputs",
+]
+
+# The moment after the graph has ended.
+OPTIMIZER_STEP = Node("optimizer step", "op", backward=True)
 
 
 @dataclass(frozen=True)
@@ -45,17 +56,15 @@ def walk(graph: Graph, steps: list[Step], machine: Machine) -> Usage:
     last_use: dict[Held, int] = {}
     causes: dict[Held, Cause] = {}
     live: Counter[Cause] = Counter()
-    trained, weights = trained_parameters(graph), set()
-    for index, (node, move, inputs, outputs) in enumerate(steps):
+    trained = trained_parameters(graph)
+    for index, (node, move, inputs, outputs, _, _) in enumerate(steps):
         if node.outlives_step and move is None:
             live += resident_bytes(machine, node, outputs[0].state.layout, node in trained)
         is_view = node.is_view and move is None
         for output in outputs:
             owner[output] = owner[inputs[0]] if is_view else output
-            if node.kind == "parameter" or ((is_view or move) and inputs[0].value in weights):
-                weights.add(output.value)
             if not is_view and (move or not node.outlives_step):
-                causes[output] = "gathered weights" if output.value in weights else "activations"
+                causes[output] = _cause(graph, output.value)
         stays = move is None and node.kind in ("output", "lazy output", "gradient", "update")
         for held in inputs + outputs:
             last_use[owner[held]] = max(last_use.get(owner[held], 0), len(steps) if stays else index)
@@ -64,16 +73,29 @@ def walk(graph: Graph, steps: list[Step], machine: Machine) -> Usage:
 
     by_node: dict[Node, int] = {}
     peak, at_peak = -1, live
-    for index, (node, move, inputs, outputs) in enumerate(steps):
+    for index, (_, move, inputs, outputs, moment, part) in enumerate(steps):
         for held in outputs:
             if held in causes:
                 live[causes[held]] += machine.nbytes(held.value, held.state.layout)
-        scratch = machine.scratch_bytes(inputs[0].value, move) if move else 0
+        scratch = machine.scratch_bytes(inputs[0].value, move) if move and part != "start" else 0
         total = live.total() + scratch
-        by_node[node] = max(by_node.get(node, 0), total)
+        by_node[moment] = max(by_node.get(moment, 0), total)
         if total > peak:
             peak, at_peak = total, live + Counter[Cause]({"activations": scratch})
         for held in {owner[held] for held in inputs + outputs}:
             if last_use[held] == index and held in causes:
                 live[causes[held]] -= machine.nbytes(held.value, held.state.layout)
-    return Usage(by_node, dict(at_peak))
+    pieces = [step.outputs[0] for step in steps if step.node in trained and step.move is None]
+    live["optimizer temporaries"] = machine.optimizer_temporaries([(held.value, held.state.layout) for held in pieces])
+    by_node[OPTIMIZER_STEP] = live.total()
+    return Usage(by_node, dict(at_peak if peak >= live.total() else live))
+
+
+def _cause(graph: Graph, value: Value) -> Cause:
+    return (
+        "gathered weights"
+        if value in graph.weights
+        else "gradients"
+        if value in graph.weight_gradients
+        else "activations"
+    )

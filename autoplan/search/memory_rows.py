@@ -14,7 +14,7 @@ import numpy as np
 
 from autoplan.graph import Node, Value
 from autoplan.schedule import Move
-from autoplan.search.memory import resident_bytes, trained_parameters
+from autoplan.search.memory import OPTIMIZER_STEP, resident_bytes, trained_parameters
 from autoplan.search.space import Flow, Space
 
 
@@ -30,15 +30,23 @@ class MemoryRows:
         self.space, self.machine, graph = space, space.machine, space.graph
         self.position = {node: index for index, node in enumerate(graph.nodes)}
         self.uses: dict[tuple[Value, bool], Uses] = {}
+        self.position[OPTIMIZER_STEP] = len(graph.nodes)
         for node in reversed(graph.nodes):
-            first = last = self.position[node]
-            if node.is_view:
-                last = max(self.uses.get((view, node.backward), Uses(0, last)).last for view in node.outputs)
-            if node.kind in ("output", "lazy output", "update"):
-                last = len(graph.nodes)
-            for value in node.inputs:
-                later = self.uses.get((value, node.backward), Uses(0, last)).last
-                self.uses[value, node.backward] = Uses(first, max(last, later))
+            self._note_uses(node)
+        for rerun in space.reruns.values():
+            # It is taken to happen as early as anything could ask for it.
+            self.position[rerun] = min(self.uses[v, True].first for v in rerun.outputs if (v, True) in self.uses)
+            self._note_uses(rerun)
+
+    def _note_uses(self, node: Node) -> None:
+        first = last = self.position[node]
+        if node.is_view:
+            last = max(self.uses.get((view, node.backward), Uses(0, last)).last for view in node.outputs)
+        if node.kind in ("output", "lazy output", "update"):
+            last = self.position[OPTIMIZER_STEP]
+        for value in node.inputs:
+            others = self.uses.get((value, node.backward), Uses(first, last))
+            self.uses[value, node.backward] = Uses(min(first, others.first), max(last, others.last))
 
     def by_option(self, moment: Node) -> dict[int, np.ndarray]:
         """For each choice, what each of its options holds: state, gradients, and tensors as they were produced."""
@@ -55,11 +63,16 @@ class MemoryRows:
                     sizes.append(frozen.total() * (len(family.nodes) - count) + learning.total() * count)
             elif first.kind == "gradient":
                 count = sum(self.position[node] < now for node in family.nodes)
+                count *= 1 + (
+                    moment is OPTIMIZER_STEP and self.machine.optimizer.copies > 0 and self.machine.steps_all_at_once
+                )
                 sizes = [count * self.machine.nbytes(first.inputs[0], s.inputs[0]) for s in family.strategies]
             elif not first.is_view:
                 counts = [sum(self._is_live(node, i, now) for node in family.nodes) for i in range(len(first.outputs))]
                 sizes = [
-                    sum(n * self.machine.nbytes(v, x) for n, v, x in zip(counts, first.outputs, s.outputs, strict=True))
+                    sum(
+                        n * self.machine.nbytes(v, x) for n, v, x in zip(counts, first.outputs, s.outputs, strict=False)
+                    )
                     for s in (family.strategies if any(counts) else ())
                 ]
             if sizes:
@@ -83,12 +96,12 @@ class MemoryRows:
                 sizes.append(in_use * max(after - before, 0) if target.backward == moment.backward else 0)
         return sizes
 
-    def _made_until(self, value: Value) -> int:
-        node, _ = self.space.graph.producers[value]
-        return self.uses.get((value, node.backward), Uses(0, self.position[node])).last
+    def _last_use(self, value: Value, producer: Node) -> int:
+        return self.uses.get((value, producer.backward), Uses(0, self.position[producer])).last
 
     def _is_live(self, node: Node, output: int, now: int) -> bool:
-        return self.position[node] <= now <= self._made_until(node.outputs[output])
+        return self.position[node] <= now <= self._last_use(node.outputs[output], node)
 
     def _is_kept(self, value: Value, now: int) -> bool:
-        return (value, True) in self.uses and self._made_until(value) < now <= self.uses[value, True].last
+        producer, _ = self.space.graph.producers[value]
+        return (value, True) in self.uses and self._last_use(value, producer) < now <= self.uses[value, True].last

@@ -18,7 +18,9 @@ def is_single_step(before: Placement, after: Placement) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def moves_among(ends: frozenset[Layout], mesh: Shape, phases: tuple[bool, ...]) -> tuple[Move, ...]:
+def moves_among(
+    ends: frozenset[Layout], mesh: Shape, phases: tuple[bool, ...], may_keep: bool = True
+) -> tuple[Move, ...]:
     """The moves that may serve a tensor whose producer and consumers have the layouts `ends`."""
     layouts = _layouts_between(ends, mesh)
     differing_on_one_axis = defaultdict(list)
@@ -32,7 +34,7 @@ def moves_among(ends: frozenset[Layout], mesh: Shape, phases: tuple[bool, ...]) 
         if is_single_step(before[axis], after[axis])
     ]
     moves = [Move(State(phase, before), State(phase, after)) for phase in phases for before, after in pairs]
-    if len(phases) > 1:
+    if len(phases) > 1 and may_keep:
         moves += [Move(State(False, layout), State(True, layout)) for layout in layouts]
     return tuple(moves)
 

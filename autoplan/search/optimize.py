@@ -10,12 +10,14 @@ from dataclasses import dataclass, replace
 
 import solver
 from autoplan.graph import Node
+from autoplan.overlap import program_order
 from autoplan.rules import Cut, Strategy
-from autoplan.schedule import Sharding, schedule
+from autoplan.schedule import Sharding
 from autoplan.search.formulation import Decision, Formulation
+from autoplan.search.hiding import Hiding
 from autoplan.search.memory import Usage, walk
 from autoplan.search.memory_rows import MemoryRows
-from autoplan.search.space import Space
+from autoplan.search.space import OFF, Family, Space
 
 log = logging.getLogger("autoplan")
 # Past this many variables, stating and relaxing the whole ILP takes minutes and gigabytes.
@@ -44,8 +46,8 @@ class Outcome:
     cut_short: str = ""
 
 
-def optimize(space: Space, memory: int | None, time_limit: float, gap: float) -> Outcome:
-    search = _Search(space, math.inf if memory is None else memory, time.monotonic() + time_limit, gap)
+def optimize(space: Space, memory: int | None, time_limit: float, gap: float, lookahead: int) -> Outcome:
+    search = _Search(space, math.inf if memory is None else memory, time.monotonic() + time_limit, gap, lookahead)
     axes = [axis for axis, ranks in enumerate(space.machine.mesh) if ranks > 1]
     if len(axes) > 1:
         search.descend(axes)
@@ -56,13 +58,15 @@ def optimize(space: Space, memory: int | None, time_limit: float, gap: float) ->
 
 
 class _Search:
-    def __init__(self, space: Space, memory: float, deadline: float, gap: float) -> None:
+    def __init__(self, space: Space, memory: float, deadline: float, gap: float, lookahead: int) -> None:
         self.space, self.memory, self.deadline, self.gap = space, memory, deadline, gap
+        self.lookahead, self.hiding = lookahead, Hiding(space, lookahead > 0)
         self.rows = MemoryRows(space)
         self.moments: list[Node] = []
         self.bound = sum(len(family.nodes) * min(family.times) for family in space.families)
-        first = Formulation(space, [[0]] * len(space.choices))
-        self.best = self._judge(first, first.selection([0] * len(space.choices)))
+        options = space.first_options()
+        first = Formulation(space, [[option] for option in options], self.hiding)
+        self.best = self._judge(first, first.selection(options))
 
     @property
     def is_proven(self) -> bool:
@@ -71,7 +75,7 @@ class _Search:
     def descend(self, axes: list[int]) -> None:
         """The first sweep ignores memory and the clock, so that every axis gets its share of the work."""
         for axis in axes:
-            part = self._formulation([axis])
+            part = self._formulation([axis], reruns=bool(self.space.forced))
             start = part.selection(self.best.decision.options, self.best.decision.moves)
             self.best = self._judge(part, solver.solve(part.problem(), start, gap=self.gap, prove=False).selection)
         settled = int(self.best.score.overshoot == 0)
@@ -80,7 +84,7 @@ class _Search:
             if settled == len(axes) or self.is_proven or out_of_time:
                 return
             before = self.best.score
-            self._improve(self._formulation([axis]), whole=False)
+            self._improve([axis], whole=False)
             gained = self.best.score < (before.overshoot, before.cost * (1 - self.gap))
             settled = 1 if gained else settled + 1
 
@@ -91,7 +95,7 @@ class _Search:
             return "the time limit"
         if len(axes) > 1 and self._whole_size(axes) > LARGEST_ILP:
             return "the size of the ILP: the mesh axes were solved in turn"
-        self._improve(self._formulation(axes), whole=True)
+        self._improve(axes, whole=True)
         return "" if self.is_proven or self.bound == math.inf else "the time limit"
 
     def _whole_size(self, axes: list[int]) -> int:
@@ -103,23 +107,34 @@ class _Search:
             3 * len(axes) * count * len(flow.consumers) for count, flow in zip(layouts, self.space.flows, strict=True)
         )
 
-    def _formulation(self, free: Collection[int]) -> Formulation:
+    def _formulation(self, free: Collection[int], reruns: bool) -> Formulation:
         """Each axis that is not free keeps cutting the factors that it cuts now."""
 
         def outline(strategy: Strategy) -> list[object]:
             roles = (role for axis, role in enumerate(strategy.roles) if axis not in free)
             return [role.factor if isinstance(role, Cut) else role for role in roles]
 
-        allowed = []
-        for family, option in zip(self.space.choices, self.best.decision.options, strict=True):
-            now = outline(family.strategies[option])
-            allowed.append([index for index, strategy in enumerate(family.strategies) if outline(strategy) == now])
-        return Formulation(self.space, allowed)
+        def current(family: Family) -> Strategy:
+            return family.strategies[self.best.decision.options[family.choice]]
 
-    def _improve(self, part: Formulation, whole: bool) -> None:
+        allowed = []
+        for family in self.space.choices:
+            now = outline(current(family.repeats if family.repeats and current(family) is OFF else family))
+            alike = [index for index, each in enumerate(family.strategies) if each is OFF or outline(each) == now]
+            allowed.append(alike if reruns or family.repeats is None else [0])
+        return Formulation(self.space, allowed, self.hiding)
+
+    def _improve(self, free: Collection[int], whole: bool) -> None:
+        """Reruns, which double the ILP, come in only once memory has been short."""
         rows: dict[Node, solver.Capacity] = {}
-        latest = self.best
+        latest, part, reruns = self.best, None, False
         for _ in range(MOST_MEMORY_ROUNDS):
+            if latest.score.overshoot > 0:
+                peak = max(latest.usage.by_node, key=latest.usage.by_node.__getitem__)
+                self.moments = list(dict.fromkeys([*self.moments, peak]))
+            if part is None or reruns != bool(self.moments or self.space.forced):
+                reruns = bool(self.moments or self.space.forced)
+                part = self._formulation(free, reruns)
             self._calibrate(part, rows, latest)
             start = part.selection(self.best.decision.options, self.best.decision.moves)
             seconds = self.deadline - time.monotonic()
@@ -139,19 +154,17 @@ class _Search:
 
     def _calibrate(self, part: Formulation, rows: dict[Node, solver.Capacity], seen: Candidate) -> None:
         """Make the rows agree with a walk. They only ever tighten, so that the rounds come to an end."""
-        if seen.score.overshoot > 0:
-            peak = max(seen.usage.by_node, key=seen.usage.by_node.__getitem__)
-            self.moments = list(dict.fromkeys([*self.moments, peak]))
         selection = part.selection(seen.decision.options, seen.decision.moves)
         for moment in self.moments:
             row = rows.get(moment) or part.capacity(self.rows, moment, math.inf)
-            missed = seen.usage.by_node[moment] - solver.usage(row, selection)
-            if moment not in rows or seen.usage.by_node[moment] > self.memory:
+            held = seen.usage.by_node.get(moment, 0)
+            missed = held - solver.usage(row, selection)
+            if held and (moment not in rows or held > self.memory):
                 rows[moment] = replace(row, limit=min(row.limit, self.memory - missed))
 
     def _judge(self, part: Formulation, selection: solver.Selection) -> Candidate:
         decision = part.decision(selection)
-        sharding = decision.sharding(self.space)
-        usage = walk(self.space.graph, schedule(self.space.graph, sharding), self.space.machine)
+        sharding = decision.sharding(self.space, self.lookahead)
+        usage = walk(self.space.graph, program_order(self.space.graph, sharding), self.space.machine)
         score = solver.Score(max(usage.peak - self.memory, 0), solver.evaluate(part.problem(), selection).cost)
         return Candidate(decision, sharding, usage, score)

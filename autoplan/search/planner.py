@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import solver
 from autoplan.errors import DoesNotFitError, InputError
 from autoplan.graph import Graph, Node
 from autoplan.layout_text import format_layout
 from autoplan.options import Options
+from autoplan.overlap import program_order, usual_lookahead
 from autoplan.plan import Estimate, Mesh, Plan, Settings, SolverReport
-from autoplan.schedule import Sharding, schedule
+from autoplan.schedule import Sharding
 from autoplan.search import saved
 from autoplan.search.costs import Machine, Optimizer
 from autoplan.search.estimate import collectives, estimate, replicated_ops
@@ -20,7 +21,7 @@ from autoplan.search.recipes import follow_recipe
 from autoplan.search.space import Analysis, Demands, Space
 from cost_models import Cluster, axis_groups, format_bytes
 
-_OPTIMIZERS = {"adamw": Optimizer(copies=2), "sgd": Optimizer(), "none": Optimizer(steps=False)}
+_OPTIMIZERS = {"adamw": Optimizer(copies=2, passes=16), "sgd": Optimizer(), "none": Optimizer(steps=False)}
 # Up to this many nodes, `gap=0` also gives each repeated block its own variables.
 LARGEST_UNFOLDED = 1000
 
@@ -61,10 +62,18 @@ class Planner:
         """The best plan that fits or, if there is none, the smallest."""
         began, options = time.monotonic(), self.options
         space = self._space(fold=options.gap > 0 or len(self.graph.nodes) > LARGEST_UNFOLDED)
-        outcome = optimize(space, self.limit, options.time_limit - (time.monotonic() - began), options.gap)
+        overlaps = self.target.cluster.collectives.overlaps
+        # Overlap takes memory, so it is given up before a plan is refused.
+        for lookahead in [usual_lookahead(self.graph)] * overlaps + [0]:
+            outcome = optimize(
+                space, self.limit, options.time_limit - (time.monotonic() - began), options.gap, lookahead
+            )
+            if outcome.fits:
+                break
         report = SolverReport(
             status="feasible" if outcome.cut_short or not outcome.fits else "optimal",
             gap=solver.relative_gap(outcome.cost, outcome.bound),
+            objective_s=outcome.cost,
             bound_s=outcome.bound,
             stopped_by=outcome.cut_short or None,
             reductions=["repeated blocks share one strategy"] * space.is_folded,
@@ -87,8 +96,13 @@ class Planner:
         if (adopted.cluster, adopted.settings) == (plan.cluster, plan.settings):
             return adopted
         # The proof was for other costs.
-        unproven = SolverReport(
-            status="feasible", gap=1.0, bound_s=0.0, stopped_by="reuse of a plan made for other costs"
+        unproven = plan.solver.model_copy(
+            update={
+                "status": "feasible",
+                "gap": 1.0,
+                "bound_s": 0.0,
+                "stopped_by": "reuse of a plan made for other costs",
+            }
         )
         return adopted.model_copy(update={"solver": unproven})
 
@@ -100,13 +114,13 @@ class Planner:
         )
 
     def _space(self, fold: bool) -> Space:
-        demands = self.settled
+        demands = replace(self.settled, recompute=self.options.recompute)
         if self.options.strategy != "auto":
             demands = follow_recipe(self.options.strategy, self.analysis, self.target.mesh.shape, demands)
         return Space(self.analysis, self._machine(), demands, fold)
 
     def _plan(self, sharding: Sharding, report: SolverReport) -> Plan:
-        machine, steps = self._machine(), schedule(self.graph, sharding)
+        machine, steps = self._machine(), program_order(self.graph, sharding)
 
         def layouts(nodes: list[Node]) -> dict[str, list[str]]:
             return {
@@ -119,13 +133,8 @@ class Planner:
         return Plan(
             mesh=self.target.mesh,
             cluster=self.target.cluster,
-            settings=Settings(
-                strategy=self.options.strategy,
-                optimizer=self.options.optimizer,
-                memory_bytes=self.limit,
-                pins=self.options.pins,
-            ),
-            estimate=estimate(self.analysis, sharding, steps, machine),
+            settings=Settings(memory_bytes=self.limit, **self.options.model_dump(include=set(Settings.model_fields))),
+            estimate=estimate(self.graph, sharding, steps, machine),
             solver=report,
             parameters=layouts(self.graph.of_kind("parameter")),
             inputs=layouts(self.graph.of_kind("input")),
@@ -143,10 +152,10 @@ class Planner:
             f"The smallest found needs {format_bytes(found.peak_memory_bytes)}:"
         ]
         causes = sorted(found.memory_bytes.items(), key=lambda cause: -cause[1])
-        lines += [f"  {cause:<20}{format_bytes(size):>12}" for cause, size in causes]
+        lines += [f"  {cause:<22}{format_bytes(size):>12}" for cause, size in causes]
         remedies = ["more devices", "a higher `memory`"]
         if causes[0][0] == "activations":
-            remedies[1:1] = ["a smaller batch", "activation checkpointing"]
+            remedies[1:1] = ["a smaller batch"] + ['recompute="auto"'] * (self.options.recompute != "auto")
         if self.options.pins:
             remedies.append("fewer pins")
         if self.options.strategy != "auto":

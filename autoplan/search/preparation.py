@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from autoplan.capture import Call, Capture, Request, capture
@@ -19,6 +20,8 @@ from autoplan.plan import Plan
 from autoplan.search.pins import pinned_layouts, pinned_modules
 from autoplan.search.planner import Planner, Target
 from autoplan.search.space import Analysis, Demands
+
+_PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def prepare(
@@ -34,7 +37,7 @@ def prepare(
     first_names = {id(parameter): name for name, parameter in model.named_parameters()}
     aliases = {name: first_names[id(parameter)] for name, parameter in model.named_parameters(remove_duplicate=False)}
     marks = pinned_modules(options.pins, [name for name, _ in model.named_modules()], aliases)
-    captured = capture(model, forward, call, replace(request, marks=marks))
+    captured = capture(model, forward, call, replace(request, marks=marks, precision=_PRECISIONS[options.precision]))
     graph, unused = captured.graph, [f"input:{name}" for name in call.tensors]
     layouts = pinned_layouts(graph, options.pins, target.mesh.shape, aliases, unused, strict=not parameter_layouts)
     outputs = {node.label: layout for node, layout in layouts.items() if node.kind.endswith("output")}

@@ -9,9 +9,10 @@ import torch
 from autoplan import ops
 from autoplan.errors import InputError
 from autoplan.graph import Node, Value
-from autoplan.layout import Shape
+from autoplan.layout import R, Shape
 from autoplan.rules.layers import PRODUCTS
-from autoplan.search.space import Analysis, Demands, Wanted
+from autoplan.schedule import Move
+from autoplan.search.space import Analysis, Demands, Flow, Space, Wanted
 
 aten = torch.ops.aten
 _WEIGHTED = {*PRODUCTS, ops.embedding, aten.convolution.default, aten.convolution_backward.default}
@@ -19,20 +20,32 @@ _WEIGHTED = {*PRODUCTS, ops.embedding, aten.convolution.default, aten.convolutio
 
 @dataclass(frozen=True)
 class Recipe:
-    """Every axis splits the batch, but for the last if it is tensor parallel."""
+    """Every axis splits the batch, but for the last if it is tensor parallel.
 
-    shards_weights: bool = False
+    From ZeRO stage 1 on, weights are stored split, so that their optimizer state is too. Stage 1 keeps gathered
+    weights for backward and reduces whole gradients, stage 2 scatters the gradients, and stage 3 gathers again.
+    """
+
+    zero_stage: int = 0
     tensor_parallel: bool = False
+    # How many of the first axes replicate the weights all the same.
+    replicating_axes: int = 0
+
+    def sharded_axes(self, mesh: Shape) -> tuple[int, ...]:
+        return tuple(range(self.replicating_axes, len(mesh) - self.tensor_parallel)) if self.zero_stage else ()
 
     def applies_to(self, mesh: Shape) -> bool:
-        return len(mesh) > 1 or not (self.shards_weights and self.tensor_parallel)
+        return bool(self.sharded_axes(mesh)) or not self.zero_stage
 
 
 RECIPES = {
     "ddp": Recipe(),
-    "fsdp": Recipe(shards_weights=True),
+    "zero1": Recipe(zero_stage=1),
+    "zero2": Recipe(zero_stage=2),
+    "fsdp": Recipe(zero_stage=3),
+    "hsdp": Recipe(zero_stage=3, replicating_axes=1),
     "tp": Recipe(tensor_parallel=True),
-    "fsdp+tp": Recipe(shards_weights=True, tensor_parallel=True),
+    "fsdp+tp": Recipe(zero_stage=3, tensor_parallel=True),
 }
 
 
@@ -41,15 +54,31 @@ def follow_recipe(name: str, analysis: Analysis, mesh: Shape, demands: Demands) 
     if not recipe.applies_to(mesh):
         raise InputError(f"The {name} recipe needs a mesh of two axes or more, and this one is {mesh}.")
     tensor_factors = _tensor_parallel_factors(analysis) if recipe.tensor_parallel else {}
+    sharded = recipe.sharded_axes(mesh)
     factors: dict[Node, Wanted] = {}
     for node in analysis.graph.of_kind("op", "parameter", "input"):
-        data = (
-            frozenset(["d0"] * recipe.shards_weights)
-            if node.kind == "parameter"
-            else analysis.dimensions.batch_factors(node)
-        )
-        factors[node] = (*[data] * (len(mesh) - 1), tensor_factors.get(node) if recipe.tensor_parallel else data)
-    return replace(demands, factors=factors, keep_weights=False)
+        if node.kind == "parameter":
+            wanted = [frozenset(["d0"] * (axis in sharded)) for axis in range(len(mesh))]
+        elif node.target is aten._to_copy.default and node.inputs[0] in analysis.graph.weights:
+            continue
+        else:
+            wanted = [analysis.dimensions.batch_factors(node)] * len(mesh)
+        factors[node] = (*wanted[:-1], tensor_factors.get(node) if recipe.tensor_parallel else wanted[-1])
+    return replace(demands, factors=factors, sharded_axes=sharded, zero_stage=recipe.zero_stage)
+
+
+def recipe_moves(space: Space, flow: Flow, moves: tuple[Move, ...]) -> tuple[Move, ...]:
+    """The moves that a ZeRO stage allows a flow."""
+    stage, value = space.demands.zero_stage, flow.values[0]
+    axes = [axis for axis in space.demands.sharded_axes if space.machine.mesh[axis] > 1]
+    if value in space.graph.weights and stage == 3:
+        split = {move for move in moves if move.kind == "keep" and all(move.source.layout[a] != R for a in axes)}
+        return tuple(move for move in moves if move.kind != "keep" or move in split or not split)
+    if value in space.graph.weights and flow.may_keep:
+        return tuple(m for m in moves if not (m.kind == "all_gather" and m.source.backward and m.axis in axes))
+    if value in space.graph.weight_gradients and stage == 1:
+        return tuple(move for move in moves if not (move.kind == "reduce_scatter" and move.axis in axes))
+    return moves
 
 
 def _tensor_parallel_factors(analysis: Analysis) -> dict[Node, frozenset[str]]:
@@ -60,7 +89,7 @@ def _tensor_parallel_factors(analysis: Analysis) -> dict[Node, frozenset[str]]:
         used = [index for index, value in enumerate(node.inputs) if value in matrices]
         if node.kind == "parameter" and len(node.outputs[0].shape) > 1:
             matrices[node.outputs[0]] = node
-        elif used and (node.is_view or node.target is aten._to_copy.default):
+        elif used and analysis.graph.weights.intersection(node.outputs):
             matrices.update(dict.fromkeys(node.outputs, matrices[node.inputs[0]]))
         elif used and node.target in _WEIGHTED:
             parameter = matrices[node.inputs[used[0]]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,19 +12,22 @@ SHORTEST_PERIOD = 12
 LONGEST_PERIOD = 4096
 
 
-def first_occurrences(items: Sequence[Hashable]) -> list[int]:
-    """For each item, the index of its counterpart in the first block of its run, or its own."""
+class Run(NamedTuple):
+    start: int
+    period: int
+    end: int
+
+
+def find_runs(items: Sequence[Hashable]) -> list[Run]:
     codes: dict[Hashable, int] = {}
     sequence = np.array([codes.setdefault(item, len(codes)) for item in items])
-    first = list(range(len(items)))
-    stretches = [(0, len(items))]
+    runs, stretches = [], [(0, len(items))]
     while stretches:
         low, high = stretches.pop()
         if (run := _longest_run(sequence[low:high])) is not None:
-            start, period, end = low + run[0], run[1], low + run[2]
-            first[start:end] = [start + offset % period for offset in range(end - start)]
-            stretches += [(low, start), (end, high)]
-    return first
+            runs.append(Run(low + run[0], run[1], low + run[2]))
+            stretches += [(low, runs[-1].start), (runs[-1].end, high)]
+    return sorted(runs)
 
 
 def _longest_run(sequence: np.ndarray) -> tuple[int, int, int] | None:

@@ -13,7 +13,7 @@ from autoplan.plan import Program
 from autoplan.rules import Strategy
 from autoplan.schedule import Move, Sharding, State
 from autoplan.search.moves import is_single_step
-from autoplan.search.space import Space
+from autoplan.search.space import OFF, Family, Space
 
 _PHASES = {False: "forward", True: "backward"}
 
@@ -28,14 +28,13 @@ def encode(graph: Graph, sharding: Sharding) -> Program:
         return f"{_PHASES[move.source.backward]} {text(value, move.source.layout)} -> {text(value, move.target.layout)}"
 
     strategies = {}
-    for node in graph.nodes:
-        strategy = sharding.strategies[node]
+    for node, strategy in sharding.strategies.items():
         sides = (map(text, node.inputs, strategy.inputs), map(text, node.outputs, strategy.outputs))
         strategies[node.name] = " -> ".join(" ".join(side) for side in sides).strip()
     moves = {
         v.name: "; ".join(move_text(v, move) for move in found) for v in graph.producers if (found := sharding.moves[v])
     }
-    return Program(fingerprint=graph.fingerprint, strategies=strategies, moves=moves)
+    return Program(fingerprint=graph.fingerprint, lookahead=sharding.lookahead, strategies=strategies, moves=moves)
 
 
 def decode(graph: Graph, program: Program, mesh: Shape) -> Sharding:
@@ -54,13 +53,16 @@ def decode(graph: Graph, program: Program, mesh: Shape) -> Sharding:
         backward = {name: phase for phase, name in _PHASES.items()}[word]
         return Move(*(State(backward, layout) for layout in layouts([value, value], rest.replace("->", " "))))
 
+    reruns = [node for node in graph.reruns.values() if node.name in program.strategies]
     try:
-        strategies = {node: strategy(node, *program.strategies[node.name].split("->")) for node in graph.nodes}
+        strategies = {
+            node: strategy(node, *program.strategies[node.name].split("->")) for node in (*graph.nodes, *reruns)
+        }
         texts = {value: program.moves.get(value.name, "") for value in graph.producers}
         moves = {value: tuple(move(value, part) for part in text.split(";") if part) for value, text in texts.items()}
     except (KeyError, ValueError, TypeError) as error:
         raise InputError(f"its program cannot be read ({error})") from None
-    return Sharding(mesh, strategies, moves)
+    return Sharding(mesh, strategies, moves, program.lookahead)
 
 
 @lru_cache(maxsize=1 << 14)
@@ -70,21 +72,27 @@ def _layout(text: str, shape: Shape, mesh: Shape) -> Layout:
 
 def check(space: Space, sharding: Sharding) -> None:
     """Raise InputError unless an unfolded space allows the sharding, so that an edited file cannot change numbers."""
+    graph, strategies = space.graph, sharding.strategies
     chosen: dict[int, set[int]] = {}
-    for node, family in space.family_of.items():
-        options = {index for index, strategy in enumerate(family.strategies) if strategy == sharding.strategies[node]}
+    for node in {**strategies, **space.family_of}:
+        family = space.family_of.get(node, Family([], -1, [], []))
+        options = {index for index, each in enumerate(family.strategies) if each == strategies.get(node, OFF)}
         chosen[family.choice] = chosen.get(family.choice, options) & options
         if not chosen[family.choice]:
             raise InputError(f"its strategy for {node.label or node.name} is not one that is allowed here")
-    for value, (node, output) in space.graph.producers.items():
-        made = sharding.strategies[node].outputs[output]
-        reached = {State(backward, made) for backward in {node.backward, node.backward or node.outlives_step}}
-        pending = [move for move in sharding.moves[value] if _is_valid(move)]
-        while ready := [move for move in pending if move.source in reached and move.target not in reached]:
+
+    def with_reruns(uses: Sequence[tuple[Node, int]]) -> list[tuple[Node, int]]:
+        return [(each, i) for node, i in uses for each in (node, graph.reruns.get(node)) if each and each in strategies]
+
+    for value, (producer, output) in graph.producers.items():
+        reached = {State(node.backward, strategies[node].outputs[i]) for node, i in with_reruns([(producer, output)])}
+        reached |= {State(True, state.layout) for state in reached if producer.outlives_step}
+        pending = list(sharding.moves[value])
+        while ready := [m for m in pending if _is_valid(m) and m.source in reached and m.target not in reached]:
             reached.add(ready[0].target)
             pending.remove(ready[0])
-        needed = {State(user.backward, sharding.strategies[user].inputs[i]) for user, i in space.graph.consumers[value]}
-        if pending or needed - reached or not all(map(_is_valid, sharding.moves[value])):
+        needed = {State(node.backward, strategies[node].inputs[i]) for node, i in with_reruns(graph.consumers[value])}
+        if pending or needed - reached:
             raise InputError(f"its moves for {value.name} do not lead to the layouts that are needed")
 
 

@@ -6,6 +6,9 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import torch
+
+from autoplan import ops
 from autoplan.graph import Graph, Node, Value
 from autoplan.layout import Layout, Shape, is_storable, replicated
 from autoplan.rules import Cut, Rule, Strategy, apply_roles, rule_of, strategies_of, unsplittable
@@ -13,7 +16,8 @@ from autoplan.rules.registry import dims
 from autoplan.rules.rule import bind
 from autoplan.search.costs import Machine
 from autoplan.search.dimensions import Dimensions
-from autoplan.search.repeats import first_occurrences
+from autoplan.search.recompute import Recomputation
+from autoplan.search.repeats import Run, find_runs
 
 # For each mesh axis, the factors of which it must cut one if it can, and no other. None leaves the axis free.
 Wanted = tuple[frozenset[str] | None, ...]
@@ -26,8 +30,14 @@ class Demands:
     layouts: Mapping[Node, Layout] = field(default_factory=dict)
     strategies: Mapping[Node, Strategy] = field(default_factory=dict)
     factors: Mapping[Node, Wanted] = field(default_factory=dict)
-    # Whether a weight that forward gathered may be kept for backward.
-    keep_weights: bool = True
+    recompute: str = "auto"
+    # The axes that a recipe gives to data parallelism, and its ZeRO stage on those of them that shard weights.
+    sharded_axes: tuple[int, ...] = ()
+    zero_stage: int = 0
+
+
+# The strategy of a rerun that does not happen.
+OFF = Strategy((), ())
 
 
 @dataclass(eq=False)
@@ -38,6 +48,8 @@ class Family:
     choice: int
     strategies: list[Strategy]
     times: list[float]
+    # For reruns, the family of the forward ops.
+    repeats: Family | None = None
 
 
 @dataclass(eq=False)
@@ -47,6 +59,8 @@ class Flow:
     values: list[Value]
     producer: tuple[Family, int]
     consumers: list[tuple[Family, int]]
+    rerun: Family | None
+    may_keep: bool
 
 
 class Analysis:
@@ -66,11 +80,24 @@ class Analysis:
         self.dimensions = Dimensions(graph, self.rules)
 
     @cached_property
-    def counterparts(self) -> dict[Node, Node]:
-        """For each op, the one in its place in the first of its repeated blocks."""
+    def runs(self) -> list[Run]:
+        """The repeated blocks among the graph's ops."""
         nodes = self.graph.of_kind("op")
-        outlines = [(node.target, node.backward, *(v.shape for v in node.inputs + node.outputs)) for node in nodes]
-        return {node: nodes[index] for node, index in zip(nodes, first_occurrences(outlines), strict=True)}
+        return find_runs(
+            [(node.target, node.backward, *(v.shape for v in node.inputs + node.outputs)) for node in nodes]
+        )
+
+    @cached_property
+    def counterparts(self) -> dict[Node, Node]:
+        """For each op in a repeated block, the one in its place in the first block."""
+        nodes = self.graph.of_kind("op")
+        return {
+            nodes[i]: nodes[start + (i - start) % period] for start, period, end in self.runs for i in range(start, end)
+        }
+
+    @cached_property
+    def recomputation(self) -> Recomputation:
+        return Recomputation(self.graph, self.runs)
 
 
 def _rule(node: Node) -> Rule | None:
@@ -91,6 +118,10 @@ class Space:
         self._counterparts = analysis.counterparts if fold else {}
         for node in self.graph.nodes:
             self._add(node)
+        self.reruns = {} if demands.recompute == "none" else analysis.recomputation.possible
+        self.forced = analysis.recomputation.forced(demands.recompute) if self.reruns else set()
+        for node, rerun in self.reruns.items():
+            self._add_rerun(node, rerun)
         self.families = list(self._families.values())
         self.flows = self._flows()
 
@@ -111,9 +142,26 @@ class Space:
         self.family_of[node] = self._families[key]
         self.family_of[node].nodes.append(node)
 
+    def _add_rerun(self, node: Node, rerun: Node) -> None:
+        forward = self.family_of[node]
+        key = (forward, node in self.forced)
+        if key not in self._families:
+            self._families[key] = Family(
+                [], len(self.choices), [OFF, *forward.strategies], [0.0, *forward.times], forward
+            )
+            self.choices.append(self._families[key])
+        self.family_of[rerun] = self._families[key]
+        self.family_of[rerun].nodes.append(rerun)
+
+    def first_options(self) -> list[int]:
+        """Options that can always be joined: the first of each, but for the reruns that are demanded."""
+        on = {self.family_of[rerun] for node, rerun in self.reruns.items() if node in self.forced or node.is_view}
+        return [int(bool(self.forced) and family in on) for family in self.choices]
+
     def _leader(self, node: Node) -> tuple[Family | None, int]:
         """The family whose choice settles this node's strategy, and the output that it copies."""
-        if node.kind == "lazy output" and node not in self.demands.layouts:
+        is_widening = node.leader is not None and node.target is torch.ops.aten._to_copy.default
+        if is_widening or (node.kind == "lazy output" and node not in self.demands.layouts):
             producer, output = self.graph.producers[node.inputs[0]]
             return self.family_of[producer], output
         if node.leader is None or (node.kind != "op" and node.leader.kind != "parameter"):
@@ -129,9 +177,9 @@ class Space:
         return node
 
     def _following(self, node: Node, leader: Family, output: int) -> list[Strategy]:
-        if node.kind == "op":
+        if node.target is ops.attention_backward:
             return [apply_roles(self.analysis.rules[node], strategy.roles) for strategy in leader.strategies]
-        return [Strategy((strategy.outputs[output],), ()) for strategy in leader.strategies]
+        return [Strategy((s.outputs[output],), (s.outputs[output],) * len(node.outputs)) for s in leader.strategies]
 
     def _own(self, node: Node) -> list[Strategy]:
         mesh = self.machine.mesh
@@ -151,11 +199,15 @@ class Space:
     def _flows(self) -> list[Flow]:
         flows: dict[Hashable, Flow] = {}
         for value, (node, output) in self.graph.producers.items():
-            consumers = list(
-                dict.fromkeys((self.family_of[user], index) for user, index in self.graph.consumers[value])
-            )
+            users = self.graph.consumers[value]
+            users = users + [(self.reruns[user], index) for user, index in users if user in self.reruns]
+            consumers = list(dict.fromkeys((self.family_of[user], index) for user, index in users))
             producer = (self.family_of[node], output)
-            flows.setdefault((producer, frozenset(consumers)), Flow([], producer, consumers)).values.append(value)
+            rerun = self.family_of[self.reruns[node]] if node in self.reruns else None
+            # A view has no memory of its own to keep.
+            may_keep = not node.is_view and (node not in self.forced or value in self.graph.weights)
+            key = (producer, frozenset(consumers), rerun, may_keep, value in self.graph.weights)
+            flows.setdefault(key, Flow([], producer, consumers, rerun, may_keep)).values.append(value)
         return list(flows.values())
 
 

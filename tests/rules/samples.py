@@ -50,7 +50,7 @@ SAMPLES = {
     "factories": lambda a, b, c, d: (lambda t: t * torch.ones_like(t) + t.new_zeros(b), x(a, b)),
     "random": lambda a, b, c, d: (lambda t: F.dropout(t, 0.5) * torch.rand_like(t) + torch.randn_like(t), x(a, b)),
     "merge": lambda a, b, c, d: (lambda t: t.reshape(a * b, 1, c), x(a, b, c)),
-    "regroup": lambda a, b, c, d: (lambda t: t.reshape(b * 3, a * 2, d), x(a * 6, b, d)),
+    "regroup": lambda a, b, c, d: (lambda t: t.reshape(b * 3, a * 2, d, 1), x(a * 6, b, d)),
     "permute": lambda a, b, c, d: (lambda t: t.permute(2, 0, 1), x(a, b, c)),
     "expand": lambda a, b, c, d: (lambda t: t.expand(d, a, b, c), x(a, 1, c)),
     "repeat": lambda a, b, c, d: (lambda t: t.repeat(2, 1, 3), x(a, b)),

@@ -1,0 +1,76 @@
+import pytest
+import torch
+from torch import nn
+
+import autoplan
+from autoplan.models import load_job
+from autoplan.verification import train
+from tests.ranks import assert_same, assert_trains_alike, on_mesh, parallel_twin, ranks
+
+
+def decoder(layers=4):
+    job = load_job("tiny-llama", 8, 256, weights=True)
+    job.model.layers.extend(type(job.model.layers[0])(job.model.config) for _ in range(layers - 2))
+    return job.model, [(job.args, job.kwargs)] * 2
+
+
+def plan_of(**options):
+    model, batches = decoder()
+    return autoplan.make_plan(model, (2,), *batches[0], **{"cluster": "cpu", **options})
+
+
+def reruns(plan):
+    return {name.removeprefix("rerun:").rstrip("_0123456789") for name in plan.program.strategies if "rerun:" in name}
+
+
+def test_more_recomputation_trades_time_for_memory():
+    none, selective, full = (plan_of(strategy="ddp", recompute=mode) for mode in ("none", "selective", "full"))
+    assert none.estimate.peak_memory_bytes > selective.estimate.peak_memory_bytes > full.estimate.peak_memory_bytes
+    assert (
+        0
+        == none.estimate.time_s["recompute"]
+        < selective.estimate.time_s["recompute"]
+        < full.estimate.time_s["recompute"]
+    )
+    assert {"silu", "rms_norm"} <= reruns(selective)
+    assert {"linear", "attention"} <= reruns(full) - reruns(selective)
+
+
+def test_the_search_recomputes_only_as_much_as_the_limit_asks():
+    loose = plan_of(strategy="ddp")
+    limit = int(0.9 * loose.estimate.peak_memory_bytes)
+    tight = plan_of(strategy="ddp", memory=limit)
+    assert loose.estimate.time_s["recompute"] == 0
+    assert tight.estimate.peak_memory_bytes <= limit
+    assert (
+        0
+        < tight.estimate.time_s["recompute"]
+        < plan_of(strategy="ddp", recompute="full").estimate.time_s["recompute"] / 3
+    )
+    with pytest.raises(autoplan.DoesNotFitError):
+        plan_of(strategy="ddp", memory=int(0.7 * loose.estimate.peak_memory_bytes), recompute="none")
+
+
+@pytest.mark.parametrize("options", [{"recompute": "selective"}, {"recompute": "full"}, {"memory": "32MiB"}], ids=str)
+@ranks(2)
+def test_recomputation_keeps_the_numbers(options, mesh):
+    model, batches = decoder()
+    assert assert_trains_alike(model, mesh, batches, **options).estimate.time_s["recompute"] > 0
+
+
+@ranks(2)
+def test_recomputation_keeps_dropouts_numbers(mesh):
+    layers = (nn.TransformerEncoderLayer(16, 2, 32, dropout=0.3, batch_first=True) for _ in range(3))
+    model, batches = nn.Sequential(*layers, nn.Linear(16, 3)), [((torch.randn(4, 6, 16),), {})] * 2
+    twins = [parallel_twin(model, mesh, strategy="ddp", recompute=mode) for mode in ("none", "full")]
+    assert_same(*(train(twin, batches) for twin in twins))
+    assert "masked_scale" in reruns(autoplan.get_plan(twins[1]))
+
+
+def test_a_saved_plan_keeps_its_reruns():
+    plan = plan_of(recompute="full")
+    model, batches = decoder()
+    assert (
+        on_mesh((2,), lambda mesh: autoplan.get_plan(autoplan.parallelize(model, mesh, *batches[0], plan=plan)))[0]
+        == plan
+    )
