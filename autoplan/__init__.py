@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from autoplan.api import get_plan, make_plan, parallelize, step
     from autoplan.plan import Plan
     from autoplan.rules import check_rule, register_rule
+    from autoplan.runtime.eager import gathered
     from autoplan.verification import Verification, verify
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "RunError",
     "Verification",
     "check_rule",
+    "gathered",
     "get_plan",
     "make_plan",
     "parallelize",
@@ -50,6 +52,7 @@ _HOMES = {
     **dict.fromkeys(("check_rule", "register_rule"), "rules"),
     **dict.fromkeys(("Verification", "verify"), "verification"),
     "Plan": "plan",
+    "gathered": "runtime.eager",
 }
 
 

@@ -20,6 +20,10 @@ from autoplan.runtime.forward import ParallelForward
 def check_model(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    if scripted := [name for name, module in model.named_modules() if isinstance(module, torch.jit.ScriptModule)]:
+        raise InputError(
+            f"The module {scripted[0] or 'itself'!r} is TorchScript. Use the module that it was made from."
+        )
     if lazy := [name for name, parameter in model.named_parameters() if nn.parameter.is_lazy(parameter)]:
         raise InputError(f"The parameter {lazy[0]!r} has no shape yet. Call the model once first.")
 
@@ -30,6 +34,13 @@ def check_parallelizable(model: Any) -> None:
         raise InputError("The model is parallel already. Parallelize it once, with autoplan alone.")
     if empty := [name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta]:
         raise InputError(f"{empty[0]!r} is on the meta device. parallelize needs weights; make_plan does not.")
+    starts: dict[int, str] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.numel() and starts.setdefault(parameter.data_ptr(), name) != name:
+            raise InputError(
+                f"{starts[parameter.data_ptr()]!r} and {name!r} share memory but are two parameters, and would come "
+                "apart. Tie them by assigning one to the other."
+            )
 
 
 def example_call(forward: Callable[..., Any], args: Any, kwargs: Any) -> Call:

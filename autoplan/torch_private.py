@@ -100,6 +100,23 @@ def module_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [hook for table in tables for hook in table.values()]
 
 
+def global_hook_tables() -> list[dict[int, Any]]:
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    return [getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def plain_batch_norm(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
+    return nn.modules.batchnorm._BatchNorm.forward(module, x)  # type: ignore[arg-type]
+
+
 def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
     for hook in (source._backward_hooks or {}).values():
         target.register_hook(hook)

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from autoplan.api import Args, Kwargs, get_plan, parallelize
 from autoplan.arguments import check_parallelizable, example_call
+from autoplan.capture.module_state import read_state
 from autoplan.capture.structure import flatten, is_cache
 from autoplan.capture.trace import find_loss
 from autoplan.errors import InputError
@@ -80,21 +81,24 @@ def verify(
     """
     check_parallelizable(model)
     example_call(model.forward, args, kwargs)
-    if steps < 1:
-        raise InputError(f"steps must be at least 1, not {steps}.")
+    if not isinstance(steps, int) or steps < 1:
+        raise InputError(f"steps must be a whole number from 1 on, not {steps!r}.")
     options = options if "plan" in options else {"cluster": "ideal", **options}
     Options.of({name: value for name, value in options.items() if name != "plan"})
     shape = Mesh.of(mesh).shape
-    model = copy.deepcopy(model).cpu()
+    model = _copy(model).cpu()
     turned_off = _turn_off_dropout(model)
     batches: list[Batch] = [(args or (), kwargs or {})] * steps
     try:
-        expected = train(copy.deepcopy(model), batches, loss)
-        again = train(copy.deepcopy(model), batches[:1], loss, seed=1)
+        expected = train(_copy(model), batches, loss)
+        again = train(_copy(model), batches[:1], loss, seed=1)
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
         raise InputError(f"The model fails on one device: {type(error).__name__}: {error}") from error
-    first_step = [name for name in again if not name.startswith("final")]
-    if unsteady := differences(*({name: seen[name] for name in first_step} for seen in (again, expected))):
+    if spoilt := [name for name, x in expected.items() if not name.startswith("output") and x.isnan().any()]:
+        raise InputError(f"On one device {spoilt[0]} is NaN, so agreeing with it would show nothing.")
+    again = {name: x for name, x in again.items() if not name.startswith("final")}
+    expected_first = {name: expected[name] for name in again if name in expected}
+    if unsteady := differences(again, expected_first, TOLERANCE[torch.float32]):
         raise InputError(f"The model draws random numbers, so two runs on one device differ too: {unsteady[0]}.")
     results = run_ranks(math.prod(shape), _train_in_parallel, model, shape, batches, loss, options, expected)
     found: list[str] = next((found for found, _ in results if found), [])
@@ -106,8 +110,11 @@ def _train_in_parallel(
 ) -> tuple[list[str], Plan]:
     logging.getLogger("torch.distributed.tensor").setLevel(logging.ERROR)
     # Spawned ranks share the memory of the tensors that they are sent.
-    model = parallelize(copy.deepcopy(model), init_device_mesh("cpu", shape), *batches[0], **options)
-    return differences(train(model, batches, loss), expected), get_plan(model)
+    model = parallelize(_copy(model), init_device_mesh("cpu", shape), *batches[0], **options)
+    got = train(model, batches, loss)
+    # Rounding is that of the narrowest type in the graph, whatever the types of the results.
+    types = {value.dtype for variant in model.forward.variants for value in variant.capture.graph.producers}  # type: ignore[attr-defined]
+    return differences(got, expected, max(TOLERANCE.get(dtype, 0) for dtype in types)), get_plan(model)
 
 
 def train(model: nn.Module, batches: Sequence[Batch], loss: Loss | None = None, seed: int = 0) -> dict[str, Tensor]:
@@ -134,7 +141,7 @@ def train(model: nn.Module, batches: Sequence[Batch], loss: Loss | None = None, 
     return seen | {f"final {name!r}": _whole(x) for name, x in (*model.named_parameters(), *model.named_buffers())}
 
 
-def differences(got: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> list[str]:
+def differences(got: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float) -> list[str]:
     largest = max((_size(x) for name, x in expected.items() if name.startswith("the gradient")), default=0.0)
     found = []
     for name in {**expected, **got}:
@@ -144,11 +151,17 @@ def differences(got: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> li
             found.append(f"{name}, which is {got[name].dtype}{list(got[name].shape)}")
         else:
             floor = NOISE_FLOOR * largest * {"the g": 1.0, "final": LEARNING_RATE}.get(name[:5], 0.0)
-            allowed = TOLERANCE.get(expected[name].dtype.to_real(), 0) * (_size(expected[name]) + floor)
+            allowed = tolerance * (_size(expected[name]) + floor) * expected[name].dtype.to_real().is_floating_point
             if not torch.allclose(got[name], expected[name], rtol=0, atol=allowed, equal_nan=True):
                 error = float((got[name].to(torch.cdouble) - expected[name].to(torch.cdouble)).abs().max())
                 found.append(f"{name}, off by {error:.3g} where the largest element is {_size(expected[name]):.3g}")
     return found
+
+
+def _copy(model: nn.Module) -> nn.Module:
+    """Torch will not copy a tensor that was computed from parameters, as weight norm keeps one."""
+    computed = {id(x): x.detach().clone() for x in read_state(model).buffers.values() if not x.is_leaf}
+    return copy.deepcopy(model, computed)
 
 
 def _size(tensor: Tensor) -> float:

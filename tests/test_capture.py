@@ -68,6 +68,8 @@ REFUSED = {
     "NumPy's random generator": lambda m, x: m.a(x) * np.random.rand(),
     "needs a gradient, but reaches it through": lambda m, x: m.a(x) * ELSEWHERE,
     "its own generator": lambda m, x: m.a(x) * torch.rand(4, generator=torch.Generator()),
+    "seeds the generator": lambda m, x: (torch.manual_seed(3), m.a(x) * torch.randn(4))[1],
+    "uses a sparse tensor": lambda m, x: m.a(x) @ torch.eye(4).to_sparse(),
     "failed while traced.*RuntimeError": lambda m, x: m.a(x) @ x,
 }
 
@@ -99,3 +101,20 @@ def test_autocast_is_in_the_graph():
         graph = captured(Net(lambda m, x: F.gelu(m.a(x)), a=nn.Linear(4, 4)), torch.randn(2, 4)).graph
     assert [node.inputs[0].dtype for node in graph.of_kind("output")] == [torch.bfloat16]
     assert {node.inputs[0].dtype for node in graph.of_kind("gradient")} == {torch.float32}
+
+
+def test_cudas_autocast_is_followed_with_its_own_float32_ops():
+    def forward(m, x):
+        narrow = m.a(x)
+        torch.set_autocast_enabled("cuda", False)
+        wide = m.a(x)
+        torch.set_autocast_enabled("cuda", True)
+        return narrow, narrow.softmax(-1), wide, m.a(x)
+
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        graph = captured(Net(forward, a=nn.Linear(4, 4)), torch.randn(2, 4)).graph
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    types = [node.inputs[0].dtype for node in graph.of_kind("output")]
+    assert types == [torch.float16, torch.float32, torch.float32, torch.float16]

@@ -88,11 +88,11 @@ def test_misuses_of_a_parallel_model(mesh):
 
 
 @ranks(2)
-def test_an_id_outside_a_split_vocabulary_fails_as_on_one_device(mesh):
-    twin = parallel_twin(nn.Embedding(10, 1), mesh, pins={"weight": ["S0"]})
+def test_an_id_outside_the_vocabulary_fails_on_every_rank(mesh):
+    twin = parallel_twin(nn.Embedding(10, 1), mesh, strategy="ddp")
     for bad in (10, -1):
-        with pytest.raises((IndexError, autoplan.Error), match="out of range"):
-            twin(torch.tensor([bad]))
+        with pytest.raises(autoplan.Error, match="out of range"):
+            twin(torch.tensor([0, 1, 2, bad]))
 
 
 def test_a_users_own_solver_file_is_named(tmp_path):

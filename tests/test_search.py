@@ -118,7 +118,8 @@ def test_the_heads_of_a_fused_qkv_are_split_without_moving_activations():
 def test_memory_counts_weights_gradients_and_optimizer_state():
     weights = 2 * 4 * 4096 * 4096
     peaks = [plan_mlp([4096] * 3, 1, (1,), optimizer=name).estimate.peak_memory_bytes for name in ("sgd", "adamw", 12)]
-    assert peaks == pytest.approx([2 * weights, 4 * weights, 5 * weights], rel=1e-3)
+    # AdamW's step needs one more tensor like each weight.
+    assert peaks == pytest.approx([2 * weights, 5 * weights, 5 * weights], rel=1e-3)
 
 
 def test_when_nothing_fits_the_error_gives_a_limit_that_does():
@@ -127,7 +128,7 @@ def test_when_nothing_fits_the_error_gives_a_limit_that_does():
     ) as refusal:
         plan_mlp([2048] * 5, 64, memory="1MiB")
     needed = refusal.value.needed_bytes
-    assert 4 * 4 * 4 * 2048**2 / 8 < needed < 4 * 4 * 4 * 2048**2 / 7
+    assert 5 * 4 * 4 * 2048**2 / 8 < needed < 5 * 4 * 4 * 2048**2 / 7
     assert plan_mlp([2048] * 5, 64, memory=needed).estimate.peak_memory_bytes <= needed
 
 
@@ -145,6 +146,9 @@ def test_recipes_are_as_experts_write_them_and_never_beat_the_search(llama):
         "ddp": (["R", "R"], ["R", "R"]),
         # Cut inside the node first, so that the network carries an eighth of each gather.
         "fsdp": (["S0@1", "S0@0"], ["S0@1", "S0@0"]),
+        "zero1": (["S0@1", "S0@0"], ["S0@1", "S0@0"]),
+        "zero2": (["S0@1", "S0@0"], ["S0@1", "S0@0"]),
+        "hsdp": (["R", "S0"], ["R", "S0"]),
         "tp": (["R", "S0"], ["R", "S1"]),
         "fsdp+tp": (["S0@1", "S0@0"], ["S0", "S1"]),
     }
@@ -162,7 +166,7 @@ def test_a_limit_on_a_large_model_holds(llama, limit):
 def test_a_search_that_is_cut_short_says_so(llama):
     plan = autoplan.make_plan(llama.model, (4, 8), llama.args, llama.kwargs, cluster="h100", time_limit=0.01)
     assert (plan.solver.status, plan.solver.stopped_by) == ("feasible", "the time limit")
-    assert plan.solver.gap == pytest.approx(1 - plan.solver.bound_s / plan.estimate.step_time_s)
+    assert plan.solver.gap == pytest.approx(1 - plan.solver.bound_s / plan.solver.objective_s)
     assert plan.solver.gap > 0.005
 
 

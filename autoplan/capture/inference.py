@@ -24,6 +24,11 @@ def to_meta(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _run(target: Any, args: Any, kwargs: Any) -> Any:
+    if target is torch.ops.aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
+        # Its meta kernel knows only the GPU's type and alignment, though the op itself takes others.
+        left, right, groups = args[0], args[1], args[2].shape if args[0].ndim == args[1].ndim == 2 else ()
+        batch = left.shape[:-2] if left.ndim == right.ndim == 3 else groups
+        return left.new_empty(*batch, left.shape[-2], right.shape[-1])
     try:
         return target(*args, **kwargs)
     except NotImplementedError:

@@ -1,143 +1,171 @@
-"""What a module tree holds: its tensors, and the plain attributes that forward may read or write."""
+"""All that forward may read or write beside its tensor arguments: the model's attributes, however deeply nested."""
 
 from __future__ import annotations
 
 import copy
+import enum
+import logging
+import types
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
-from autoplan.errors import CaptureError
-from autoplan.torch_private import module_hooks, module_tables
+from autoplan.capture.hooks import foreign_hooks
+from autoplan.capture.structure import Constant
+from autoplan.torch_private import module_tables
 
-_TORCH_ATTRIBUTES = frozenset(vars(nn.Module())) - {"training"}
-_PLAIN = (bool, int, float, str, type(None))
-# These libraries' hooks only compute, so tracing them once is the same as running them on each step.
-_TRACEABLE_HOOKS = ("torch.nn.utils.", "transformers.")
+# Larger or deeper containers, such as a tokenizer's vocabulary, are known only by their identity.
+LARGEST_TABLE = 1024
+DEEPEST_TABLE = 4
+_TORCH_ATTRIBUTES = frozenset(vars(nn.Module())) - {"training"} | {"forward"}
+_PLAIN = frozenset({bool, int, float, str, type(None)})
+_OPAQUE = (enum.Enum, types.ModuleType, logging.Logger, torch.optim.Optimizer, DeviceMesh)
+
+Table = dict[Any, Any] | list[Any] | deque[Any]
+# A table's name, and a key in it; or None for the whole of a list.
+Place = tuple[str, Any]
 
 
-@dataclass(frozen=True)
+class Deleted:
+    """Stands for the value of a key that forward deletes."""
+
+
+@dataclass
 class ModuleState:
-    """Tensors under their first names. Tensors kept as plain attributes count as buffers."""
+    """Tensors under their first names. Any tensor that is not a parameter counts as a buffer."""
 
-    parameters: dict[str, torch.Tensor]
-    buffers: dict[str, torch.Tensor]
-    # Equal for two states that trace to the same graph.
-    key: list[Any]
+    parameters: dict[str, torch.Tensor] = field(default_factory=dict)
+    buffers: dict[str, torch.Tensor] = field(default_factory=dict)
+    # Each dict, list and object's attributes, once.
+    tables: dict[str, Table] = field(default_factory=dict)
+    # Pairs of a name and what it holds. Equal for two states that trace to the same graph.
+    key: list[tuple[str, Any]] = field(default_factory=list)
+    _names: dict[int, str] = field(default_factory=dict)
+
+    def add(self, name: str, item: Any, depth: int = 0, is_parameter: bool = False) -> None:
+        if type(item) in _PLAIN:
+            self.key.append((name, (type(item), item)))
+        elif isinstance(item, torch.Tensor):
+            first = self._names.setdefault(id(item), name)
+            if first == name:
+                (self.parameters if is_parameter else self.buffers)[name] = item
+            self.key.append((name, (first, describe(item))))
+        elif isinstance(item, tuple) and len(item) <= LARGEST_TABLE:
+            for index, part in enumerate(item):
+                self.add(f"{name}.{index}", part, depth)
+        elif (table := _table_of(item)) is not None and depth < DEEPEST_TABLE and len(table) <= LARGEST_TABLE:
+            if self._names.setdefault(id(table), name) == name:
+                self.tables[name] = table
+                self.key.append((name, type(item)))
+                for key, part in _entries(table):
+                    self.add(f"{name}.{key}", part, depth + 1)
+        else:
+            small = isinstance(item, (np.ndarray, set)) and np.size(item) <= LARGEST_TABLE  # type: ignore[arg-type]
+            self.key.append((name, Constant(copy.copy(item) if small else item)))
 
 
 def read_state(model: nn.Module) -> ModuleState:
-    state = ModuleState({}, {}, [])
-    first_names: dict[int, str] = {}
-    for prefix, module in model.named_modules():
-        parameters, buffers, attributes = module_tables(module)
-        state.key.append((prefix, type(module), module is model or len(_foreign_hooks(module))))
-        for table in (parameters, buffers, attributes):
+    state = ModuleState()
+    modules = [(f"{name}." if name else "", module) for name, module in model.named_modules()]
+    # Parameters come first, so that one that is also in a list goes by its own name.
+    for index, title in enumerate(("parameters", "buffers", "attributes")):
+        for prefix, module in modules:
+            table = state.tables[f"{prefix}<{title}>"] = module_tables(module)[index]
             for key, item in table.items():
-                if isinstance(item, torch.Tensor):
-                    name = f"{prefix}.{key}" if prefix else key
-                    first = first_names.setdefault(id(item), name)
-                    if first == name:
-                        (state.parameters if table is parameters else state.buffers)[name] = item
-                    state.key.append((first, describe(item)))
-                elif key not in _TORCH_ATTRIBUTES and is_plain(item):
-                    state.key.append((key, copy.copy(item) if isinstance(item, list) else item))
+                if key not in _TORCH_ATTRIBUTES:
+                    state.add(prefix + key, item, is_parameter=index == 0)
+    state.key += [(prefix, (type(module), module is model or len(foreign_hooks(module)))) for prefix, module in modules]
     return state
+
+
+def argument_tables(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Table]:
+    state = ModuleState()
+    for name, item in (*enumerate(args), *kwargs.items()):
+        state.add(f"argument {name}", item)
+    return state.tables
 
 
 def describe(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, tensor.requires_grad
 
 
-def is_plain(item: Any) -> bool:
-    return isinstance(item, _PLAIN) or (type(item) in (tuple, list) and all(isinstance(x, _PLAIN) for x in item))
+def _table_of(item: Any) -> Table | None:
+    if isinstance(item, (dict, list, deque)):
+        return item
+    attributes = None if callable(item) or isinstance(item, _OPAQUE) else getattr(item, "__dict__", None)
+    return attributes if isinstance(attributes, dict) else None
 
 
-def _home(hook: Any) -> str:
-    return str(getattr(getattr(hook, "func", hook), "__module__", ""))
-
-
-def _foreign_hooks(module: nn.Module) -> list[Any]:
-    return [hook for hook in module_hooks(module) if not _home(hook).startswith("autoplan.")]
-
-
-def refuse_hooks(model: nn.Module) -> None:
-    found = [
-        f"{name} ({getattr(hook, '__name__', type(hook).__name__)})"
-        for name, module in model.named_modules()
-        if module is not model
-        for hook in _foreign_hooks(module)
-        if not _home(hook).startswith(_TRACEABLE_HOOKS)
-    ]
-    if found:
-        raise CaptureError(
-            f"Hooks on submodules would fire once, while tracing, and not on each step: {', '.join(found[:5])}. "
-            "Move their work into forward, or return what they collect. Hooks on the model itself do fire."
-        )
+def _entries(table: Table) -> list[tuple[Any, Any]]:
+    return list(table.items() if isinstance(table, dict) else enumerate(table))
 
 
 class Snapshot:
-    """The attributes of a module tree at one moment."""
+    """The contents of some tables at one moment."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.tables = [
-            (name, table, dict(table)) for name, module in model.named_modules() for table in module_tables(module)
-        ]
-        self.containers = [
-            (f"{name}.{key}".lstrip("."), item, copy.copy(item))
-            for name, table, _ in self.tables
-            for key, item in table.items()
-            if type(item) in (list, dict, deque) and key not in _TORCH_ATTRIBUTES
-        ]
+    def __init__(self, tables: Mapping[str, Table]) -> None:
+        self.tables = tables
+        self.before = {name: dict(table) if isinstance(table, dict) else list(table) for name, table in tables.items()}
 
-    def assigned(self) -> dict[tuple[str, str], Any]:
-        """What has been assigned since, by module name and attribute."""
-        return {
-            (name, key): item
-            for name, table, before in self.tables
-            for key, item in table.items()
-            if key not in before or item is not before[key]
-        }
-
-    def filled(self) -> dict[str, Any]:
-        """The lists and dicts whose contents have changed since."""
-        return {name: item for name, item, before in self.containers if _ids(item) != _ids(before)}
+    def changes(self) -> dict[Place, Any]:
+        found: dict[Place, Any] = {}
+        for name, table in self.tables.items():
+            before: Any = self.before[name]
+            if isinstance(table, dict):
+                now = dict.fromkeys(before, Deleted) | table
+                found |= {(name, key): item for key, item in now.items() if item is not before.get(key, Deleted)}
+            elif list(map(id, table)) != list(map(id, before)):
+                found[name, None] = list(table)
+        return found
 
     def restore(self) -> None:
-        for _, item, before in self.containers:
-            if _ids(item) != _ids(before):
-                item.clear()
-                (item.update if isinstance(item, dict) else item.extend)(before)
-        for _, table, before in self.tables:
-            for key in table.keys() - before.keys():
-                del table[key]
-            table.update(before)
+        before: Any = self.before
+        undone = {
+            (n, key): before[n].get(key, Deleted) if isinstance(before[n], dict) else before[n]
+            for n, key in self.changes()
+        }
+        assign(self.tables, undone)
 
 
-def _ids(container: Any) -> list[int]:
-    return [id(item) for item in (container.values() if isinstance(container, dict) else container)]
+def assign(tables: Mapping[str, Table], changes: Mapping[Place, Any]) -> None:
+    for (name, key), item in changes.items():
+        table = tables[name]
+        if not isinstance(table, dict):
+            table.clear()
+            table.extend(item)
+        elif item is Deleted:
+            table.pop(key, None)
+        else:
+            table[key] = item
 
 
-def replace_tensors(model: nn.Module, replacements: Mapping[int, torch.Tensor]) -> None:
-    """Replace tensors by their ids, under every name that they have."""
-    for module in model.modules():
-        for table in module_tables(module):
-            for key, item in table.items():
-                if id(item) in replacements:
-                    table[key] = replacements[id(item)]
+def replace_tensors(tables: Mapping[str, Table], replacements: Mapping[int, torch.Tensor]) -> None:
+    """Replace tensors by their ids, wherever the tables hold them."""
+
+    def replaced(item: Any) -> Any:
+        if isinstance(item, tuple) and any(new is not old for new, old in zip(map(replaced, item), item, strict=True)):
+            return getattr(item, "_make", tuple)(map(replaced, item))
+        return replacements.get(id(item), item)
+
+    for table in tables.values():
+        for key, item in _entries(table):
+            if (new := replaced(item)) is not item:
+                table[key] = new
 
 
 @contextmanager
-def stand_ins(model: nn.Module, replacements: Mapping[int, torch.Tensor]) -> Iterator[None]:
+def stand_ins(state: ModuleState, replacements: Mapping[int, torch.Tensor]) -> Iterator[None]:
     """Run with other tensors in the model, and leave it exactly as it was."""
-    snapshot = Snapshot(model)
+    snapshot = Snapshot(state.tables)
     try:
-        replace_tensors(model, replacements)
+        replace_tensors(state.tables, replacements)
         yield
     finally:
         snapshot.restore()

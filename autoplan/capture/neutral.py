@@ -12,15 +12,20 @@ from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from autoplan import ops
+from autoplan.capture.autocast import CudaAutocast, lowered
 from autoplan.capture.traced import Traced, active_recorder, record
 from autoplan.graph import ANY_DEVICE
 from autoplan.ops.norms import wide_dtype
-from autoplan.torch_private import untraced
+from autoplan.torch_private import is_transformed, untraced
 
 
 class NeutralOps(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.autocast = CudaAutocast()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        args, kwargs = self.autocast.follow(func, args), kwargs or {}
         if func in _CALL_MORE:
             with self:
                 return redispatch_function(func, types, args, kwargs)
@@ -85,20 +90,21 @@ class _MaskedScale(torch.autograd.Function):
         return _MaskedScale.apply(grad, *ctx.saved_tensors, ctx.scale), None, None
 
 
-def _autocast(x: Any) -> Any:
-    """These replacements run above autocast, so they cast for themselves."""
-    eligible = x is not None and x.is_floating_point() and x.dtype != torch.float64
-    return x.to(torch.get_autocast_dtype("cpu")) if eligible and torch.is_autocast_enabled("cpu") else x
-
-
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if weight.ndim != 2 or input.ndim == 0 or not (input.numel() and weight.numel()) or weight.is_complex():
+    # Functions such as vmap need ops that they know.
+    if (
+        is_transformed()
+        or weight.ndim != 2
+        or input.ndim == 0
+        or not (input.numel() and weight.numel())
+        or weight.is_complex()
+    ):
         return NotImplemented
-    x, weight = _autocast(input), _autocast(weight)
+    x, weight = lowered(input), lowered(weight)
     if x.dtype != weight.dtype:
         raise RuntimeError(f"a linear layer of type {weight.dtype} was given an input of type {x.dtype}")
     out = _Linear.apply(x, weight)
-    return out if bias is None else out + _autocast(bias)
+    return out if bias is None else out + lowered(bias)
 
 
 def _attention(
@@ -111,7 +117,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    q, k, v, mask = map(_autocast, (query, key, value, attn_mask))
+    q, k, v, mask = map(lowered, (query, key, value, attn_mask))
     rank = max(q.ndim, k.ndim, v.ndim)
     q, k, v = (x[(None,) * (max(rank, 4) - x.ndim)] for x in (q, k, v))
     mask = None if mask is None else mask[(None,) * (q.ndim - mask.ndim)]
@@ -179,6 +185,14 @@ def _real(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _new_tensor(data: Any, dtype: torch.dtype | None = None, **settings: Any) -> Any:
+    """A list of scalar tensors, whose values torch would read one by one."""
+    if not (isinstance(data, (list, tuple)) and any(isinstance(item, Traced) for item in data)):
+        return NotImplemented
+    made = torch.stack([torch.as_tensor(item).detach().reshape(()) for item in data]).to(dtype)
+    return made.requires_grad_(settings.get("requires_grad", False))
+
+
 def _truth(tensor: Tensor) -> Any:
     return NotImplemented if tensor.dtype == torch.bool else bool(tensor != 0)
 
@@ -186,7 +200,9 @@ def _truth(tensor: Tensor) -> Any:
 def _set_data(tensor: Tensor, new: Tensor) -> None:
     if (tensor.shape, tensor.dtype) != (new.shape, new.dtype):
         raise RuntimeError("assigning to .data must keep the shape and type; make a new tensor instead")
-    tensor.data.copy_(new.detach())
+    if not isinstance(tensor, Traced):
+        raise RuntimeError("assigning to .data needs a tensor that the model holds or makes")
+    tensor.alias = new.detach().alias  # type: ignore[attr-defined]
 
 
 def _dense(lookup: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -202,6 +218,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     F.group_norm: _norm(F.group_norm),
     F.dropout: _dropout,
     torch.dropout: _dropout,
+    torch.tensor: _new_tensor,
     F.one_hot: _one_hot,
     F.ctc_loss: _ctc_loss,
     F.embedding: _dense(F.embedding),

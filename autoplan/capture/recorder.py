@@ -30,6 +30,7 @@ from autoplan.torch_private import (
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
+TRACE_SEED = 0x5EED_0F_7ACE
 # What a node's value depends on: parameters, random draws, or anything that differs between calls.
 _TAINTS = ("learned", "random", "varies")
 
@@ -108,6 +109,14 @@ class Recorder(TorchDispatchMode):
             self.guards.add(node, guards.values, value)
             return value
 
+    def require_indices(self, index: torch.Tensor, size: int) -> None:
+        """Guard indices that come from the inputs, so that a bad one fails on every rank and not just on its own."""
+        node = self.read(index)
+        is_known = not (node.meta["learned"] or node.meta["random"] or self.backward)
+        # Meta inputs stand in as ones, which a table of one row does not have.
+        if is_known and size > 1 and not ((index >= 0) & (index < size)).all().item():
+            raise IndexError(f"an index is out of range for {size} rows or classes")
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_torch_function():
             return self._dispatch(func, args, _without_device(func, kwargs or {}))
@@ -119,6 +128,8 @@ class Recorder(TorchDispatchMode):
             return self.value_of(args[0]).item()
         if func in (aten.detach.default, aten.alias.default):
             return Traced.of(self._traced(args[0]).alias)
+        if "sparse" in func.overloadpacket.__name__:
+            raise CaptureError(f"{func} at {current_line()} uses a sparse tensor. Only dense tensors can be planned.")
         if func is aten.as_strided.default:
             return self._as_strided(*args)
         if func in DECOMPOSITIONS or is_composite(func):
@@ -164,7 +175,11 @@ class Recorder(TorchDispatchMode):
         written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write and a.name in named]
         targets = tensors_in([named[name] for name in written])
         if (pure := _pure_variant(func)) is not None and len(written) == 1:
-            news = tensors_in(self._dispatch(pure, args, {k: v for k, v in kwargs.items() if k not in written}))
+            # The pure variant may lack a default that the dispatcher left out.
+            defaults = [a.default_value for a in arguments[len(args) :] if not a.kwarg_only]
+            news = tensors_in(
+                self._dispatch(pure, (*args, *defaults), {k: v for k, v in kwargs.items() if k not in written})
+            )
         else:
             news = self.record(ops.mutated, (str(func), written), named)
         for target, new in zip(targets, news, strict=False):
@@ -232,6 +247,11 @@ class Recorder(TorchDispatchMode):
         """
         if not _is_random(target, args) and getattr(target, "namespace", "aten") == "aten":
             return None
+        if torch.default_generator.initial_seed() != TRACE_SEED:
+            raise CaptureError(
+                f"Forward seeds the generator before the draw at {current_line()}, and ranks cannot repeat one "
+                "device's draws. Draw once in __init__, and keep the result in a buffer."
+            )
         with untraced():
             return int(torch.randint(2**62, (), device=CPU))
 

@@ -29,7 +29,7 @@ class Constant:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Constant) or type(self.value) is not type(other.value):
             return False
-        if isinstance(self.value, np.ndarray):
+        if isinstance(self.value, np.ndarray) and self.value is not other.value:
             return self.value.dtype == other.value.dtype and np.array_equal(self.value, other.value)
         return self.value is other.value or bool(self.value == other.value)
 
@@ -138,6 +138,14 @@ class Call:
         if repeated := named.keys() & kwargs.keys():
             raise TypeError(f"forward() got multiple values for argument {min(repeated)!r}")
         return Call(*flatten({**named, **kwargs}), len(args))
+
+    @property
+    def originals(self) -> dict[str, str]:
+        """For each tensor, its first name. Ids that are also the labels count as two, so that one plan serves both."""
+        first: dict[int, str] = {}
+        return {
+            name: first.setdefault(id(x), name) if x.is_floating_point() else name for name, x in self.tensors.items()
+        }
 
     def arguments(self, tensors: Mapping[str, torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         items = list(unflatten(self.skeleton, tensors).items())

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import fx, nn
 
 from autoplan.capture.guards import Guards
+from autoplan.capture.hooks import refuse_hooks, without_global_hooks
 from autoplan.capture.joint import Exit, build_graph
-from autoplan.capture.module_state import Snapshot, is_plain, read_state, refuse_hooks, stand_ins
+from autoplan.capture.module_state import Place, Snapshot, argument_tables, read_state, stand_ins
 from autoplan.capture.neutral import NeutralOps
 from autoplan.capture.precision import weight, widened
-from autoplan.capture.recorder import Recorder
+from autoplan.capture.recorder import TRACE_SEED, Recorder
 from autoplan.capture.source_lines import first_line_drawing, line_of, python_random_state, run_model
 from autoplan.capture.structure import Call, Skeleton, flatten, is_cache, unflatten
 from autoplan.capture.traced import Traced, active_recorder
 from autoplan.errors import CaptureError, Error
 from autoplan.graph import Graph, Result
-from autoplan.torch_private import neutral_kernels, without_dispatch_modes
+from autoplan.torch_private import has_saved_tensor_hooks, neutral_kernels, plain_batch_norm, without_dispatch_modes
 
 aten = torch.ops.aten
 # Outputs up to this size are always gathered, so that one rank alone may look at them.
@@ -36,7 +38,7 @@ class Capture:
     guards: Guards
     constants: dict[str, torch.Tensor]
     outputs: Skeleton
-    # What forward assigns to its modules, as {(module name, attribute): value}.
+    # What forward assigns to its modules and to its arguments, as {place: value}.
     assignments: Skeleton
     differentiable: frozenset[str]
     # The outputs whose gradients the backward takes.
@@ -108,9 +110,13 @@ def _trace(recorder: Recorder, model: nn.Module, forward: Callable[..., Any], ca
         id(tensor): weight(recorder, name, tensor, request.precision) for name, tensor in state.parameters.items()
     }
     traced |= {id(tensor): recorder.source("buffer", name, tensor) for name, tensor in state.buffers.items()}
-    args, kwargs = call.arguments({name: recorder.source("input", name, x) for name, x in call.tensors.items()})
-    with stand_ins(model, traced), _marked(model, request.marks), _recording(recorder, request.precision):
-        snapshot = Snapshot(model)
+    inputs = {
+        name: recorder.source("input", name, call.tensors[name]) for name in dict.fromkeys(call.originals.values())
+    }
+    args, kwargs = call.arguments({name: inputs[first] for name, first in call.originals.items()})
+    versions = {node: recorder.read(source) for node, source in recorder.sources.items()}
+    with stand_ins(state, traced), _adapted(model, request.marks), _recording(recorder, request.precision):
+        snapshot = Snapshot(state.tables | argument_tables(args, kwargs))
         result = run_model(forward, *args, **kwargs)
         returned, outputs = flatten(result, drop=lambda item: model.training and is_cache(item))
         assigned, assignments = flatten({ASSIGNED[:-1]: _assignments(snapshot, recorder)})
@@ -118,7 +124,6 @@ def _trace(recorder: Recorder, model: nn.Module, forward: Callable[..., Any], ca
         loss = find_loss(returned)
         exits = [Exit(_output_kind(name, x, loss, result), name, recorder.read(x)) for name, x in tensors.items()]
         exits += [Exit("check", str(index), node) for index, (node, _) in enumerate(recorder.checks)]
-        versions = dict.fromkeys(recorder.sources, 0)
         exits += _updates(recorder, versions)
         differentiable = frozenset(name for name, x in tensors.items() if x.requires_grad and torch.is_grad_enabled())
         usual = {loss} if loss in differentiable else {end.label for end in exits if end.kind == "output"}
@@ -139,7 +144,11 @@ def _recording(recorder: Recorder, precision: torch.dtype | None) -> Iterator[No
         stack.callback(active_recorder.reset, active_recorder.set(recorder))
         stack.enter_context(without_dispatch_modes())
         stack.enter_context(torch.random.fork_rng(devices=[]))
-        torch.default_generator.manual_seed(0)
+        torch.default_generator.manual_seed(TRACE_SEED)
+        stack.enter_context(without_global_hooks())
+        if has_saved_tensor_hooks():
+            # Checkpointing around the whole model is for the run, not the trace.
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x))
         if precision or torch.is_autocast_enabled("cuda"):
             stack.enter_context(torch.autocast("cpu", precision or torch.get_autocast_dtype("cuda")))
         stack.callback(torch.clear_autocast_cache)
@@ -160,16 +169,16 @@ def _backward(recorder: Recorder, outputs: dict[str, torch.Tensor]) -> list[Exit
     ]
 
 
-def _updates(recorder: Recorder, versions: dict[fx.Node, int]) -> list[Exit]:
+def _updates(recorder: Recorder, versions: dict[fx.Node, fx.Node]) -> list[Exit]:
     """An exit for each source that has been written since `versions`, which is brought up to date."""
     written = {
         node: source
         for node, source in recorder.sources.items()
-        if source.alias.version != versions.get(node, 0) and node.meta["kind"] != "tangent"
+        if recorder.read(source) is not versions.get(node, node) and node.meta["kind"] != "tangent"
     }
     if cast := [node.meta["label"] for node, source in written.items() if source.dtype != node.meta["val"].dtype]:
         raise CaptureError(f"Forward writes to the parameter {cast[0]!r}, of which `precision` gives it only a copy.")
-    versions.update({node: source.alias.version for node, source in written.items()})
+    versions.update({node: recorder.read(source) for node, source in written.items()})
     return [
         Exit("update", node.meta["label"], recorder.read(x), recorder.backward, node) for node, x in written.items()
     ]
@@ -186,31 +195,26 @@ def _output_kind(name: str, tensor: torch.Tensor, loss: str | None, result: Any)
     return "lazy output" if aside and tensor.numel() * tensor.element_size() > SMALL_OUTPUT_BYTES else "output"
 
 
-def _assignments(snapshot: Snapshot, recorder: Recorder) -> dict[tuple[str, str], Any]:
-    """What forward assigned and each step must assign too. Memos of constants and of parameters are dropped."""
-
-    def is_news(item: Any) -> bool:
+def _assignments(snapshot: Snapshot, recorder: Recorder) -> dict[Place, Any]:
+    """What forward assigned, and each step must assign too. Memos of the parameters themselves are dropped."""
+    kept = {}
+    for (table, key), item in snapshot.changes().items():
         nodes = [recorder.read(x) for x in flatten(item)[0].values() if isinstance(x, Traced)]
-        return any(
-            node.meta["varies"] and node.meta.get("kind") != "parameter" and "cast" not in node.meta for node in nodes
-        )
-
-    if kept := [name for name, item in snapshot.filled().items() if is_news(item)]:
-        raise CaptureError(
-            f"Forward adds tensors to {', '.join(kept)}, which would happen once, while tracing, and not on each "
-            "step. Return them, or assign them to an attribute."
-        )
-    return {
-        place: item
-        for place, item in snapshot.assigned().items()
-        if is_plain(item)
-        or is_news(item)
-        or (isinstance(item, torch.Tensor) and item.is_leaf and not item.requires_grad)
-    }
+        if key is None and len(item) > len(snapshot.before[table]) and any(node.meta["varies"] for node in nodes):
+            raise CaptureError(
+                f"Forward adds tensors to {table}, so that each step would need a new graph. "
+                "Return them, or assign them to an attribute."
+            )
+        is_memo = any(node.meta.get("kind") == "parameter" or "cast" in node.meta for node in nodes)
+        if not (is_memo or (isinstance(item, list) and any(isinstance(part, weakref.ref) for part in item))):
+            kept[table, key] = item
+    return kept
 
 
 @contextmanager
-def _marked(model: nn.Module, names: Collection[str]) -> Iterator[None]:
+def _adapted(model: nn.Module, marks: Collection[str]) -> Iterator[None]:
+    """Give pinned modules' outputs a node of their own. Batch norm sees the whole batch, so it needs no syncing."""
+
     def mark(name: str, output: Any) -> Any:
         tensors, skeleton = flatten(output)
         recorder, first = active_recorder.get(), next(iter(tensors), None)
@@ -221,7 +225,10 @@ def _marked(model: nn.Module, names: Collection[str]) -> Iterator[None]:
         return unflatten(skeleton, tensors)
 
     with ExitStack() as stack:
-        for name in names:
+        for module in model.modules():
+            if isinstance(module, nn.SyncBatchNorm):
+                module.forward = partial(plain_batch_norm, module)  # type: ignore[assignment]
+        for name in marks:
             hook = model.get_submodule(name).register_forward_hook(lambda _, __, output, name=name: mark(name, output))
             stack.callback(hook.remove)
         yield

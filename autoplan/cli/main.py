@@ -78,7 +78,7 @@ def compare(
 ) -> None:
     """Predict the found plan beside the well-known recipes, or show saved plans side by side."""
     options = _options(locals())
-    if len(subjects) > 1:
+    if len(subjects) > 1 or (mesh is None and subjects[0].lower().endswith(".json")):
         if any(value is not None for value in (mesh, batch, seq, *options.values())):
             raise InputError("Saved plans are compared as they are. Flags other than --json need a model.")
         plans = {path: Plan.load(path) for path in subjects}

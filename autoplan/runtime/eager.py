@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from autoplan.capture.module_state import replace_tensors
+from autoplan.capture.module_state import read_state, replace_tensors
 from autoplan.lowering.randomness import shared_draws
 from autoplan.runtime.control import Control, draw_seed
 
@@ -18,14 +18,16 @@ _calls: list[ExitStack] = []
 
 @contextmanager
 def gathered(module: nn.Module) -> Iterator[None]:
+    """Inside, a parallel model's parameters are whole, differentiable tensors. Every rank must enter."""
+    tables = read_state(module).tables
     parameters = [parameter for parameter in module.parameters() if isinstance(parameter, DTensor)]
     wholes = [parameter.full_tensor() for parameter in parameters]
     with ExitStack() as stack:
         if parameters and any(part.training for part in module.modules()):
             [seeds] = Control(parameters[0].device_mesh).exchange(draw_seed())
             stack.enter_context(shared_draws(wholes[0].device, seeds[0]))
-        stack.callback(replace_tensors, module, dict(zip(map(id, wholes), parameters, strict=True)))
-        replace_tensors(module, dict(zip(map(id, parameters), wholes, strict=True)))
+        stack.callback(replace_tensors, tables, dict(zip(map(id, wholes), parameters, strict=True)))
+        replace_tensors(tables, dict(zip(map(id, parameters), wholes, strict=True)))
         yield
 
 

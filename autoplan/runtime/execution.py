@@ -25,13 +25,16 @@ from autoplan.torch_private import dtensor_like, local_tensor, release_saved_ten
 
 # A source's kind and label.
 Key = tuple[str, str]
+# All that a graph depends on but for values, each part with a name for the user.
+Signature = list[tuple[str, Any]]
 
 
 @dataclass(frozen=True, eq=False)
 class Variant:
     """A graph of the model, ready to run, and the calls that it serves."""
 
-    signature: Any
+    signature: Signature
+    digest: int
     capture: Capture
     sharding: Sharding
     program: RankProgram

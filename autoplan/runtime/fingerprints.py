@@ -17,12 +17,13 @@ def shape_digest(call: Call, *modes: bool) -> int:
     return zlib.crc32(repr((shapes, sorted(_numbers(call.skeleton)), modes)).encode())
 
 
-def graph_digest(captured: Capture) -> tuple[str, int, int]:
+def graph_digest(captured: Capture) -> int:
     """Unlike the graph's fingerprint, this covers the numbers that were frozen into it."""
     floats: list[float] = []
     for node in captured.graph.nodes:
         map_values((node.args, node.kwargs), floats.append, float)
-    return captured.graph.fingerprint, zlib.crc32(repr(floats).encode()), value_digest(captured.constants.values())
+    parts = (captured.graph.fingerprint, floats, value_digest(captured.constants.values()))
+    return zlib.crc32(repr(parts).encode())
 
 
 def value_digest(tensors: Iterable[torch.Tensor]) -> int:

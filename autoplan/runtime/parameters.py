@@ -18,11 +18,12 @@ from autoplan.errors import RunError
 from autoplan.layout import Layout
 from autoplan.ops.norms import wide_dtype
 from autoplan.runtime.rank import Rank
-from autoplan.torch_private import copy_gradient_hooks, local_tensor, module_tables, take_layout
+from autoplan.torch_private import copy_gradient_hooks, local_tensor, take_layout
 
-# The parameters that DTensors have replaced, with their names; and those DTensors.
+# The parameters that DTensors have replaced, with their names.
 _replaced = WeakIdKeyDictionary()
-_distributed = WeakIdKeyDictionary()
+# Not a weak set: `Module.to` refuses parameters that have weak references.
+_OURS = "_autoplan_parameter"
 
 
 class Stored:
@@ -54,22 +55,21 @@ class Stored:
 def distribute_model(model: nn.Module, rank: Rank, layouts: Mapping[str, Layout], widen: bool) -> Stored:
     """Every rank takes its pieces from the first rank's weights, and that rank's buffers."""
     state = read_state(model)
-    for name in list(state.parameters):
-        old = state.parameters.pop(name)
+    replacements: dict[int, torch.Tensor] = {}
+    for name, old in state.parameters.items():
         dtype = wide_dtype(old.dtype) if widen and old.is_floating_point() else old.dtype
         new = nn.Parameter(rank.distribute(_from_first_rank(old, rank).to(dtype), layouts[name]), old.requires_grad)
         vars(new).update(vars(old))
         copy_gradient_hooks(old, new)
         if old.grad is not None:
             new.grad = rank.distribute(_from_first_rank(old.grad, rank).to(dtype), layouts[name])
-        for module in model.modules():
-            for key in [key for key, parameter in module_tables(module)[0].items() if parameter is old]:
-                # Not a write to the table: recurrent layers keep lists of their weights up to date this way.
-                setattr(module, key, new)
-        _replaced[old], _distributed[new] = name, True
-    replace_tensors(model, {id(buffer): _buffer_from_first_rank(buffer, rank) for buffer in state.buffers.values()})
+        replacements[id(old)] = new
+        _replaced[old] = name
+        setattr(new, _OURS, True)
+    replacements |= {id(buffer): _buffer_from_first_rank(buffer, rank) for buffer in state.buffers.values()}
+    replace_tensors(state.tables, replacements)
     model.register_load_state_dict_pre_hook(_distribute_loaded)
-    _watch_optimizers()
+    _watch_updates()
     return Stored(rank, layouts)
 
 
@@ -105,8 +105,17 @@ def _distribute_loaded(model: nn.Module, loaded: dict[str, Any], prefix: str, *_
 
 
 @cache
-def _watch_optimizers() -> None:
+def _watch_updates() -> None:
     register_optimizer_step_pre_hook(_before_step)
+    DTensor.data = property(torch.Tensor.data.__get__, _set_data)  # type: ignore[assignment, attr-defined]
+
+
+def _set_data(tensor: DTensor, new: torch.Tensor) -> None:
+    """Torch's own `p.data = ...` leaves a DTensor's piece as it was, and says nothing."""
+    new = _like(tensor, new.detach()) if new.shape == tensor.shape else new
+    torch.Tensor.data.__set__(tensor, new)  # type: ignore[attr-defined]
+    if isinstance(new, DTensor):
+        take_layout(tensor, new)
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -117,7 +126,7 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
                     f"This optimizer was built before parallelize, so it holds the old {_replaced[parameter]!r} "
                     "and would train nothing. Build it afterwards."
                 )
-            state = optimizer.state.get(parameter, {}) if parameter in _distributed else {}
+            state = optimizer.state.get(parameter, {}) if hasattr(parameter, _OURS) else {}
             for key, tensor in state.items():
                 if isinstance(tensor, torch.Tensor) and tensor.ndim and tensor.shape == parameter.shape:
                     state[key] = _like(parameter, tensor)

@@ -68,7 +68,7 @@ class VariantMaker:
             self.layouts = {node.label: sharding.strategies[node].outputs[0] for node in graph.of_kind("parameter")}
         program = lower(graph, planner.analysis.rules, sharding, self.rank.coordinate, self.rank.device)
         pinned = frozenset(node.label for node in planner.settled.layouts if node.kind.endswith("output"))
-        return Variant(signature, captured, sharding, program, pinned)
+        return Variant(signature, fingerprints[0], captured, sharding, program, pinned)
 
     def _plan(self, planner: Planner) -> tuple[Plan, str]:
         """A plan, and what to tell the user about it."""

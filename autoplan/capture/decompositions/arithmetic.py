@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autoplan import ops
 from autoplan.capture.decompositions.table import rewrites, use_torchs
-from autoplan.capture.traced import record
+from autoplan.capture.traced import active_recorder, record
 from autoplan.ops.norms import wide_dtype
 
 aten = torch.ops.aten
@@ -147,6 +147,7 @@ def batch_norm_backward(
 
 @rewrites(aten.embedding.default)
 def embedding(weight: Tensor, ids: Tensor, *_: Any) -> Tensor:
+    active_recorder.get().require_indices(ids, len(weight))
     return record(ops.embedding, weight, ids, len(weight), 0)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autoplan import ops
 from autoplan.capture.decompositions.table import rewrites
-from autoplan.capture.traced import record
+from autoplan.capture.traced import active_recorder, record
 from autoplan.ops.norms import wide_dtype
 
 aten = torch.ops.aten
@@ -54,6 +54,7 @@ def _targets(x: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int
 @rewrites(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int) -> Any:
     dim, counted, classes, weights = _targets(x, target, weight, ignore_index)
+    active_recorder.get().require_indices(classes, x.shape[dim])
     # An ignored row may hold anything, infinities too, so it is masked and not just weighted by zero.
     losses = (x.gather(dim, classes.unsqueeze(dim)).squeeze(dim) * -weights).masked_fill(~counted, 0)
     total_weight = weights.sum()
