@@ -8,6 +8,7 @@ from cost_models.kernels import Attention, Kernel, Matmul, Streaming, kernel_tim
 from cost_models.loading import PRESETS, load_cluster, preset_for_device, with_overrides
 from cost_models.text_files import read_text
 from cost_models.units import format_bytes, format_seconds, parse_bytes
+from cost_models.writing import cluster_text
 
 __all__ = [
     "PRESETS",
@@ -20,6 +21,7 @@ __all__ = [
     "Matmul",
     "Streaming",
     "axis_groups",
+    "cluster_text",
     "collective_time",
     "format_bytes",
     "format_seconds",

@@ -97,6 +97,7 @@ class KernelTuning(Section):
     matmul_ramp: Amount = 64  # Starting and storing a tile costs as much as this many more steps along k,
     attention_ramp: Amount = 256  # or this many more keys.
     attention_launches: Amount = 3
+    causal_block: Amount = 0  # Causal attention skips masked keys only in whole blocks of this many.
     operand_passes: Amount = 1  # How often a matmul's or attention's operands cross the memory bus.
 
 
@@ -119,6 +120,7 @@ class CollectiveTuning(Section):
     tree_share: Share = 0.6  # Of the bandwidth, reached by an all-reduce over a tree of nodes.
     peer_share: Share = 0.8  # Of a device's bandwidth inside a node, available towards a single peer.
     switch_reduction_share: Annotated[float, Field(ge=0, le=1), _NUMBER] = 0  # Reached when the switch does the sums.
+    all_gather_factor: Annotated[float, Field(ge=1, le=100), _NUMBER] = 1  # gloo gathers aside, and then copies.
     overlaps: bool = True  # Whether a device computes at full speed while a collective runs.
     native_reduce_scatter: bool = True  # gloo runs a whole all-reduce and keeps a slice.
 

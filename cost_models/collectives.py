@@ -33,7 +33,9 @@ def collective_time(cluster: Cluster, kind: CollectiveKind, nbytes: int, group: 
     tuning = cluster.collectives
     if kind == "all_to_all":
         routes = [_direct_sends(cluster, nbytes, group)]
-    elif kind == "all_gather" or (kind == "reduce_scatter" and tuning.native_reduce_scatter):
+    elif kind == "all_gather":
+        routes = [_ring(cluster, nbytes, group, laps=tuning.all_gather_factor)]
+    elif kind == "reduce_scatter" and tuning.native_reduce_scatter:
         routes = [_ring(cluster, nbytes, group, laps=1)]
     else:
         routes = _all_reduce_routes(cluster, nbytes, group)
@@ -57,7 +59,7 @@ def _all_reduce_routes(cluster: Cluster, nbytes: int, group: Group) -> list[_Rou
     return [ring]
 
 
-def _ring(cluster: Cluster, nbytes: int, group: Group, laps: int) -> _Route:
+def _ring(cluster: Cluster, nbytes: int, group: Group, laps: float) -> _Route:
     local_hop = cluster.intra_node.latency
     if group.nodes > 1:
         local_hop = max(local_hop, cluster.collectives.network_step_time)

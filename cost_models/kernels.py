@@ -83,7 +83,9 @@ def _attention_time(cluster: Cluster, attention: Attention) -> float:
         efficiency = tuning.attention_efficiency
     time_per_score = 4 * attention.head_dim / (cluster.peak_flops(attention.dtype) * efficiency)
     queries = attention.batch * attention.heads * _round_up(attention.query_length, tuning.tile)
-    keys_per_query = attention.key_length / 2 if attention.causal else attention.key_length
+    keys_per_query: float = attention.key_length
+    if attention.causal:
+        keys_per_query = min(keys_per_query, (keys_per_query + tuning.causal_block) / 2)
     all_tiles = queries * (keys_per_query + tuning.attention_ramp)
     # One multiprocessor walks all the keys for a tile of queries, and the others wait for the last tile.
     idle_tail = tuning.tile * attention.key_length * (cluster.device.multiprocessors - 1)

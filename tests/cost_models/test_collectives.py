@@ -112,3 +112,11 @@ def test_more_bytes_take_longer_and_one_message_beats_two(preset, kind, shape, n
     for group in axis_groups(cluster, shape):
         single, double = (collective_time(cluster, kind, size, group) for size in (nbytes, 2 * nbytes))
         assert 0 < single < double <= 2 * single
+
+
+def test_an_all_gather_can_be_as_slow_as_an_all_reduce():
+    cpu = with_overrides(load_cluster("cpu"), {"collectives": {"all_gather_factor": 2, "native_reduce_scatter": True}})
+    gather, reduce, scatter = (
+        collective_time(cpu, kind, 2**24, Group(4, 1)) for kind in ("all_gather", "all_reduce", "reduce_scatter")
+    )
+    assert gather == reduce == pytest.approx(2 * scatter, rel=0.02)

@@ -59,3 +59,10 @@ def test_a_smaller_kernel_is_never_slower(preset, kernel):
         size = getattr(kernel, name)
         for smaller in (0, size // 2, max(size - 1, 0)):
             assert 0 <= kernel_time(cluster, replace(kernel, **{name: smaller})) <= kernel_time(cluster, kernel)
+
+
+@pytest.mark.parametrize(("length", "share"), [(256, 1), (512, 1), (1024, 0.75), (4096, 0.5625)])
+def test_causal_attention_skips_only_whole_blocks(length, share):
+    cpu = with_overrides(load_cluster("cpu"), {"kernels": {"launch_time": 0, "operand_passes": 0, "causal_block": 512}})
+    full = Attention(2, 8, 8, length, length, 64, False, False, "float32")
+    assert kernel_time(cpu, replace(full, causal=True)) == pytest.approx(share * kernel_time(cpu, full))

@@ -1,0 +1,58 @@
+"""Starts local ranks for a calibration, or joins those that torchrun started."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from autoplan.calibration.measurement import calibrate_rank
+from autoplan.calibration.operands import SCALES
+from autoplan.calibration.result import Calibration
+from autoplan.errors import InputError
+from autoplan.launch import TIMEOUT, run_ranks
+
+
+def calibrate(nproc: int | None = None, device: str | None = None) -> Calibration | None:
+    """Under torchrun, every rank makes this call and all but rank 0 get None."""
+    device_type = ("cuda" if torch.cuda.is_available() else "cpu") if device is None else device.strip().lower()
+    if device_type not in SCALES:
+        raise InputError(f"--device must be {' or '.join(SCALES)}, not {device!r}.")
+    if _is_under_torchrun():
+        per_node = int(os.environ["LOCAL_WORLD_SIZE"])
+        if nproc not in (None, per_node):
+            raise InputError(f"torchrun started {per_node} ranks on this node, but --nproc is {nproc}. Leave it out.")
+        return _join_torchrun(device_type, per_node)
+    count = nproc if nproc is not None else torch.cuda.device_count() if device_type == "cuda" else 2
+    _check_devices(device_type, count, torch.cuda.device_count())
+    return run_ranks(count, calibrate_rank, device_type, count)[0]
+
+
+def _is_under_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR"))
+
+
+def _join_torchrun(device_type: str, per_node: int) -> Calibration | None:
+    dist.init_process_group("gloo", timeout=TIMEOUT)
+    try:
+        # Every rank checks every node, so that all fail together.
+        reports = [(device_type, per_node, torch.cuda.device_count())] * dist.get_world_size()
+        dist.all_gather_object(reports, reports[0])
+        if len(kinds := {f"{count} on {kind}" for kind, count, _ in reports}) > 1:
+            raise InputError(
+                f"A cluster has identical nodes, but these nodes' ranks are {' and '.join(sorted(kinds))}."
+            )
+        _check_devices(device_type, per_node, min(gpus for *_, gpus in reports))
+        calibration = calibrate_rank(device_type, per_node)
+        dist.barrier()
+        return calibration
+    finally:
+        dist.destroy_process_group()
+
+
+def _check_devices(device_type: str, ranks: int, gpus: int) -> None:
+    if device_type == "cuda" and not gpus:
+        raise InputError("No GPU is visible to torch. Use --device cpu to measure the processor.")
+    if device_type == "cuda" and ranks > gpus:
+        raise InputError(f"Each rank needs a GPU of its own, but there are {ranks} ranks on a node and {gpus} GPUs.")

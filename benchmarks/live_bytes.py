@@ -1,0 +1,50 @@
+"""The peak of the bytes that tensors really hold, to check a plan's estimate against."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from autoplan.torch_private import TorchDispatchMode, local_tensor, pytree
+
+
+class LiveBytes(TorchDispatchMode):
+    """Counts each storage from the first op that touches it until it is freed.
+
+    What a single op of torch or gloo allocates and frees inside itself is not seen.
+    """
+
+    def __init__(self, held_before: Iterable[Any] = ()) -> None:
+        super().__init__()
+        self.sizes: dict[StorageWeakRef, int] = {}
+        self.peak, self.op_at_peak = 0, ""
+        self._count(list(held_before), "the start")
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(kind, DTensor) for kind in types):
+            return NotImplemented  # DTensor then runs the op on its pieces, which comes back here.
+        result = op(*args, **(kwargs or {}))
+        self._count((args, kwargs, result), str(op))
+        return result
+
+    def _count(self, tree: Any, op: str) -> None:
+        self.sizes = {storage: size for storage, size in self.sizes.items() if not storage.expired()}
+        for leaf in pytree.tree_leaves(tree):
+            tensor = local_tensor(leaf) if isinstance(leaf, DTensor) else leaf
+            # Other subclasses hold no data of their own.
+            if type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta:
+                self.sizes[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
+        if (total := sum(self.sizes.values())) > self.peak:
+            self.peak, self.op_at_peak = total, op
+
+
+def track_step(
+    step: Callable[[], object], model: nn.Module, optimizer: torch.optim.Optimizer, inputs: Any
+) -> LiveBytes:
+    """Run a step, counting also the parameters, buffers, optimizer state and inputs that exist before it."""
+    with LiveBytes([*model.parameters(), *model.buffers(), *optimizer.state.values(), inputs]) as tracker:
+        step()
+    return tracker
