@@ -81,6 +81,19 @@ def take_layout(tensor: DTensor, moved: DTensor) -> None:
     tensor._local_tensor, tensor._spec = moved._local_tensor, moved._spec
 
 
+def after_overflow_check(callback: Callable[[list[DTensor], torch.Tensor], None]) -> None:
+    """Call back with the gradients and the flag, whenever `GradScaler` has checked DTensors."""
+    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
+    op = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+    original = handlers[op]
+
+    def handler(op: Any, args: Any, kwargs: Any) -> None:
+        original(op, args, kwargs)
+        callback(args[0], args[1])
+
+    handlers[op] = handler
+
+
 def release_saved_tensors(context: Any) -> None:
     """Let backward free each saved tensor at its last use, unless the graph is retained."""
     context.maybe_clear_saved_tensors()

@@ -60,7 +60,10 @@ class Ilp:
         backend.buildSolverModel(self.model)
         self.highs: highspy.Highs = self.model.solverModel
         self.binary_columns = np.array([variable.index for variable in self.binaries], dtype=np.int32)
-        self.option_columns = np.array([v.index for choice in self.options for v in choice.values()], dtype=np.int32)
+        priced = [variable for choice in self.options for variable in choice.values()]
+        for network, arcs in zip(problem.networks, self.arcs, strict=True):
+            priced += [variable for arc, variable in arcs.items() if network.costs[arc]]
+        self.priced_columns = np.array(sorted(variable.index for variable in priced), dtype=np.int32)
 
     def relax(self, seconds: float) -> Run:
         self._set_integrality(highspy.HighsVarType.kContinuous)
@@ -82,9 +85,9 @@ class Ilp:
             return _without_answer(status)
         return Run(self._values(), info.mip_dual_bound / self.scale, status == highspy.HighsModelStatus.kOptimal)
 
-    def allow_options(self, support: np.ndarray | None) -> None:
-        """Allow only the options that `support` uses, or all again."""
-        columns = self.option_columns
+    def allow_only(self, support: np.ndarray | None) -> None:
+        """Allow only the options and the arcs with a cost that `support` uses, or all again."""
+        columns = self.priced_columns
         upper = np.ones(len(columns)) if support is None else (support[columns] > USED).astype(float)
         self.highs.changeColsBounds(len(columns), columns, np.zeros(len(columns)), upper)
 
@@ -108,7 +111,7 @@ class Ilp:
         for choice, option in zip(self.options, selection.options, strict=True):
             values[choice[option].index] = 1
         for variables, arcs in zip(self.arcs, selection.arcs, strict=True):
-            values[[variables[arc].index for arc in arcs]] = 1
+            values[[variables[arc].index for arc in arcs if arc in variables]] = 1
         return values
 
     def _variable(self, cost: float | None = None, binary: bool = False, upper: float | None = 1) -> Any:

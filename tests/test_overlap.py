@@ -4,11 +4,8 @@ import torch
 import autoplan
 from autoplan.models import load_job
 from autoplan.search.recipes import RECIPES
-from cost_models import load_cluster, with_overrides
 from tests.ranks import assert_trains_alike, mlp, parallel_twin, ranks
-from tests.test_search import counted, plan_mlp
-
-BLOCKING = with_overrides(load_cluster("h100"), {"collectives": {"overlaps": False}})
+from tests.test_search import BLOCKING, counted, plan_mlp
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])

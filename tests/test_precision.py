@@ -53,3 +53,17 @@ def test_weights_are_gathered_in_16_bits_and_it_is_faster():
     assert largest(mixed, "all_gather") * 2 == largest(own, "all_gather")
     assert largest(mixed, "reduce_scatter") == largest(own, "reduce_scatter")
     assert mixed.estimate.step_time_s < own.estimate.step_time_s / 2
+
+
+@ranks(2, 2)
+def test_an_overflow_on_one_rank_skips_the_step_on_all(mesh):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    twin = parallel_twin(model, mesh, precision="fp16", pins={"0.*": ["R", "R"], "1.*": ["S0", "S0"]})
+    optimizer, scaler = torch.optim.SGD(twin.parameters(), lr=1), torch.amp.GradScaler("cpu", init_scale=8)
+    scaler.scale(twin(torch.ones(2, 4)).sum()).backward()
+    if torch.distributed.get_rank() == 3:
+        twin[1].weight.grad.to_local().fill_(torch.inf)
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 4
+    torch.testing.assert_close([p.full_tensor() for p in twin.parameters()], list(model.parameters()))

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 import torch
 from torch import nn
@@ -74,3 +76,16 @@ def test_a_saved_plan_keeps_its_reruns():
         on_mesh((2,), lambda mesh: autoplan.get_plan(autoplan.parallelize(model, mesh, *batches[0], plan=plan)))[0]
         == plan
     )
+
+
+def test_layers_differ_so_as_to_use_the_memory_there_is():
+    model, batches = decoder(layers=12)
+    loose = autoplan.make_plan(model, (2,), *batches[0], cluster="cpu", strategy="ddp")
+    limit = int(0.45 * loose.estimate.peak_memory_bytes)
+    plan = autoplan.make_plan(
+        model, (2,), *batches[0], cluster="cpu", strategy="ddp", memory=limit, gap=1e-3, time_limit=5
+    )
+    counts = Counter(name.rstrip("_0123456789") for name in plan.program.strategies if name.startswith("rerun:"))
+    assert any(1 < count % 12 < 11 for count in counts.values()), counts
+    assert 0.97 * limit < plan.estimate.peak_memory_bytes <= limit
+    on_mesh((2,), lambda mesh: assert_trains_alike(model, mesh, batches[:1], cluster="cpu", plan=plan, memory=limit))

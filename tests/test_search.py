@@ -14,10 +14,12 @@ from autoplan.comparison import compare_with_recipes
 from autoplan.models import load_job
 from autoplan.options import Options
 from autoplan.search.repeats import find_runs
-from cost_models import Group, Matmul, collective_time, kernel_time, load_cluster, with_overrides
+from cost_models import Group, Matmul, Streaming, collective_time, kernel_time, load_cluster, with_overrides
 from tests.ranks import Net
 
 GIB = 2**30
+# With every collective exposed, costs have a closed form.
+BLOCKING = with_overrides(load_cluster("h100"), {"collectives": {"overlaps": False}})
 
 
 def trained_mlp(*widths):
@@ -34,7 +36,7 @@ def trained_mlp(*widths):
 
 def plan_mlp(widths, batch, mesh=(8,), **options):
     x = torch.empty(batch, widths[0], device="meta")
-    return autoplan.make_plan(trained_mlp(*widths), mesh, (x,), **{"cluster": "h100", **options})
+    return autoplan.make_plan(trained_mlp(*widths), mesh, (x,), **{"cluster": BLOCKING, **options})
 
 
 def counted(plan, least_bytes=8):
@@ -46,11 +48,12 @@ def counted(plan, least_bytes=8):
 
 
 def test_a_large_batch_gives_data_parallel():
-    plan = plan_mlp([256] * 4, batch=1 << 18, gap=0)
+    plan = plan_mlp([256] * 4, batch=1 << 18, gap=0, optimizer="sgd")
     assert list(plan.parameters.values()) == [["R"]] * 3
     assert counted(plan) == {("all_reduce", True): 3}
     reductions = [collective_time(plan.cluster, "all_reduce", size, Group(8, 1)) for size in (4, *[4 * 256 * 256] * 3)]
-    assert plan.estimate.time_s["communication"] == pytest.approx(sum(reductions))
+    copies = [kernel_time(plan.cluster, Streaming(2 * size)) for size in (4, *[4 * 256 * 256] * 3)]
+    assert plan.estimate.time_s["communication"] == pytest.approx(sum(reductions + copies))
     assert (plan.solver.status, plan.solver.gap, plan.solver.reductions) == ("optimal", 0, [])
     assert plan.solver.bound_s == pytest.approx(plan.estimate.step_time_s)
 

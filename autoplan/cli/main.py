@@ -13,7 +13,9 @@ import typer
 from rich.console import Console
 
 from autoplan.cli import flags
+from autoplan.cli.calibrate import calibrate
 from autoplan.errors import DoesNotFitError, Error, InputError
+from autoplan.files import check_writable
 from autoplan.options import Options
 from autoplan.plan import Mesh, Plan
 from autoplan.report.comparison import comparison_records, comparison_table
@@ -49,8 +51,8 @@ def plan(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the plan here, as JSON.")] = None,
 ) -> None:
     """Find the fastest plan that fits. Needs no GPU and no weights."""
-    if output is not None and (output.is_dir() or not output.resolve().parent.is_dir()):
-        raise InputError(f"Cannot write {str(output)!r}: it is a folder, or its folder does not exist.")
+    if output is not None:
+        check_writable(output)
     with Console(stderr=True).status("Planning"):
         found = _planner(model, mesh, batch, seq, _options(locals())).search()
     if output is not None:
@@ -123,6 +125,9 @@ def verify(
     result = verify(job.model, shape, job.args, job.kwargs, steps=steps, **options)
     print(result)
     raise typer.Exit(0 if result else FAILED)
+
+
+app.command()(calibrate)
 
 
 def _options(given: dict[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,10 @@ from cost_models import Attention, Cluster, Group, Kernel, Matmul, Streaming, co
 aten = torch.ops.aten
 # These read only the rows that they return, not their whole first operand.
 _LOOKUPS = (ops.embedding, ops.pick, aten.index.Tensor, aten.index_select.default, aten._embedding_bag.default)
+# One by one, each of an optimizer's ops goes through DTensor's dispatch, which costs several plain launches.
+_LAUNCHES_PER_PASS = 4
+# These are several eager kernels each, and so go over their operands this many times.
+_PASSES = {ops.sum_exp: 5, ops.log_normalize: 2, ops.log_softmax_grad: 3}
 
 
 @dataclass(frozen=True)
@@ -70,9 +74,9 @@ class Machine:
         """A gradient's time is that of the optimizer step which takes it."""
         if node.kind == "gradient" and node.leader and node.leader.kind == "parameter" and self.optimizer.steps:
             value, shape = node.inputs[0], self.local(node.inputs[0], strategy.inputs[0])
-            return self._stream(
-                self.optimizer.passes * value.nbytes(shape) + 2 * self.optimizer.state_bytes(value, shape)
-            )
+            moved = self.optimizer.passes * value.nbytes(shape) + 2 * self.optimizer.state_bytes(value, shape)
+            launches = 0 if self.steps_all_at_once else _LAUNCHES_PER_PASS * self.optimizer.passes
+            return self._stream(moved) + launches * self.cluster.kernels.launch_time
         if node.kind == "input" and any(isinstance(placement, Split) for placement in strategy.outputs[0]):
             return self._stream(2 * self.nbytes(node.outputs[0], strategy.outputs[0]))
         if node.kind != "op" or node.is_view:
@@ -129,7 +133,7 @@ def kernel_of(node: Node, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> 
     moved = [value.nbytes(shape) for value, shape in zip(node.inputs + node.outputs, [*inputs, *outputs], strict=True)]
     if target in _LOOKUPS:
         moved[0] = moved[len(inputs)]
-    return Streaming(sum(moved))
+    return Streaming(sum(moved) * _PASSES.get(target, 1))
 
 
 def _matmul_sizes(node: Node, inputs: Sequence[Shape], output: Shape) -> tuple[int, int, int, int] | None:

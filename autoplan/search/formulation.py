@@ -105,6 +105,8 @@ class Formulation:
         if not sinks:
             return ()
         ends = {state for _, states in sources + sinks for state in states if state}
+        if self.space.around:
+            ends.update(state for move in self.space.around.moves[flow.values[0]] for state in move)
         phases = tuple(sorted({state.backward for state in ends}))
         moves = moves_among(frozenset(state.layout for state in ends), self.space.machine.mesh, phases, flow.may_keep)
         return recipe_moves(self.space, flow, moves) if self.space.demands.zero_stage else moves

@@ -10,6 +10,7 @@ from autoplan.graph import Graph, Node, Value
 from autoplan.layout import Layout, replicated
 from autoplan.schedule import Held, Step
 from autoplan.search.costs import Machine
+from autoplan.search.temporaries import temporary_bytes
 
 Cause = Literal[
     "weights",
@@ -45,6 +46,8 @@ def resident_bytes(machine: Machine, node: Node, layout: Layout, trained: bool) 
     value = node.outputs[0]
     if node.kind == "parameter":
         state = machine.optimizer.state_bytes(value, machine.local(value, layout)) if trained else 0
+        # AdamW counts its steps in a scalar.
+        state += 4 * (trained and machine.optimizer.copies > 0)
         return Counter({"weights": machine.nbytes(value, layout), "optimizer state": state})
     piece = 0 if layout == replicated(machine.mesh) else machine.nbytes(value, layout)
     return Counter({"buffers and inputs": value.nbytes() + piece})
@@ -73,11 +76,14 @@ def walk(graph: Graph, steps: list[Step], machine: Machine) -> Usage:
 
     by_node: dict[Node, int] = {}
     peak, at_peak = -1, live
-    for index, (_, move, inputs, outputs, moment, part) in enumerate(steps):
+    for index, (node, move, inputs, outputs, moment, part) in enumerate(steps):
         for held in outputs:
             if held in causes:
                 live[causes[held]] += machine.nbytes(held.value, held.state.layout)
         scratch = machine.scratch_bytes(inputs[0].value, move) if move and part != "start" else 0
+        if move is None:
+            shapes = [machine.local(held.value, held.state.layout) for held in inputs]
+            scratch = temporary_bytes(node, shapes, machine.steps_all_at_once)
         total = live.total() + scratch
         by_node[moment] = max(by_node.get(moment, 0), total)
         if total > peak:

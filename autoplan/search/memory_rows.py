@@ -33,6 +33,7 @@ class MemoryRows:
         self.position[OPTIMIZER_STEP] = len(graph.nodes)
         for node in reversed(graph.nodes):
             self._note_uses(node)
+        self.sure_uses = dict(self.uses)
         for rerun in space.reruns.values():
             # It is taken to happen as early as anything could ask for it.
             self.position[rerun] = min(self.uses[v, True].first for v in rerun.outputs if (v, True) in self.uses)
@@ -83,7 +84,7 @@ class MemoryRows:
         """What each of a flow's moves adds: a tensor kept for backward, or its growth when gathered."""
         now = self.position[moment]
         kept = sum(self._is_kept(value, now) for value in flow.values)
-        uses = (self.uses.get((value, moment.backward)) for value in flow.values)
+        uses = (self.sure_uses.get((value, moment.backward)) for value in flow.values)
         in_use = sum(use is not None and use.first <= now <= use.last for use in uses)
         if not (kept or in_use):
             return []

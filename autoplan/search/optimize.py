@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import solver
 from autoplan.graph import Node
@@ -22,8 +23,15 @@ from autoplan.search.space import OFF, Family, Space
 log = logging.getLogger("autoplan")
 # Past this many variables, stating and relaxing the whole ILP takes minutes and gigabytes.
 LARGEST_ILP = 600_000
+# Seconds allowed past the time limit to reach a plan that fits: a late plan is better than none.
+GRACE = 10.0
+# If solving the axes in turn ends this far over the limit, the whole ILP is not tried.
+HOPELESS = 0.25
+# What follows the first sweep rarely makes a recipe this much faster.
+LATER_GAINS = 1.05
 MOST_SWEEPS = 3
-MOST_MEMORY_ROUNDS = 8
+MOST_MEMORY_ROUNDS = 10
+MOST_UNSHIFTED_ROUNDS = 2
 
 
 @dataclass(frozen=True)
@@ -42,61 +50,113 @@ class Outcome:
     cost: float
     bound: float
     fits: bool
+    memory_was_short: bool
     # Why the search stopped short of a proof, if it did.
     cut_short: str = ""
 
 
-def optimize(space: Space, memory: int | None, time_limit: float, gap: float, lookahead: int) -> Outcome:
-    search = _Search(space, math.inf if memory is None else memory, time.monotonic() + time_limit, gap, lookahead)
+class Limits(NamedTuple):
+    memory: float
+    # On the monotonic clock.
+    deadline: float
+    gap: float
+
+
+def least_compute(space: Space) -> float:
+    """A bound that needs no solver."""
+    return sum(len(family.nodes) * min(family.times) for family in space.families)
+
+
+def optimize(space: Space, limits: Limits, lookahead: int, wanted: float = math.inf) -> Outcome:
+    """With `wanted`, it gives up as soon as it looks unlikely to cost less than that."""
+    search = _Search(space, limits, lookahead)
     axes = [axis for axis, ranks in enumerate(space.machine.mesh) if ranks > 1]
-    if len(axes) > 1:
-        search.descend(axes)
-    cut_short = search.prove(axes)
-    best = search.best
-    bound = min(search.bound, best.score.cost)
-    return Outcome(best.sharding, best.score.cost, bound, best.score.overshoot == 0, cut_short)
+    if len(axes) > 1 or wanted < math.inf:
+        search.sweep(axes)
+    cut_short = "a faster plan"
+    if search.best.score.cost < wanted * LATER_GAINS:
+        if len(axes) > 1:
+            search.descend(axes)
+        search.vary_layers()
+        cut_short = search.prove(axes)
+    best = search.overall
+    overshoot, cost = best.score
+    return Outcome(best.sharding, cost, min(search.bound, cost), overshoot == 0, bool(search.moments), cut_short)
 
 
 class _Search:
-    def __init__(self, space: Space, memory: float, deadline: float, gap: float, lookahead: int) -> None:
-        self.space, self.memory, self.deadline, self.gap = space, memory, deadline, gap
+    def __init__(self, space: Space, limits: Limits, lookahead: int) -> None:
+        self.space = space
+        self.memory, self.deadline, self.gap = limits
         self.lookahead, self.hiding = lookahead, Hiding(space, lookahead > 0)
         self.rows = MemoryRows(space)
         self.moments: list[Node] = []
-        self.bound = sum(len(family.nodes) * min(family.times) for family in space.families)
+        self.bound = least_compute(space)
         options = space.first_options()
         first = Formulation(space, [[option] for option in options], self.hiding)
-        self.best = self._judge(first, first.selection(options))
+        moves = [space.around.moves[flow.values[0]] for flow in space.flows] if space.around else None
+        self.best = self._judge(first, first.selection(options, moves))
+        # The best with layers that differ, and the candidate that it came from.
+        self.varied: Candidate | None = None
+        self.varied_from: Candidate | None = None
+
+    @property
+    def overall(self) -> Candidate:
+        return min(self.best, self.varied or self.best, key=lambda candidate: candidate.score)
 
     @property
     def is_proven(self) -> bool:
-        return self.best.score.overshoot == 0 and solver.relative_gap(self.best.score.cost, self.bound) <= self.gap
+        overshoot, cost = self.overall.score
+        return overshoot == 0 and solver.relative_gap(cost, self.bound) <= self.gap
 
-    def descend(self, axes: list[int]) -> None:
+    def vary_layers(self) -> None:
+        """Alike layers fit only in coarse steps. Keeping more in some of them uses the memory that is left."""
+        space = self.space
+        is_worthwhile = self.moments and space.is_folded and self.best.score.overshoot == 0
+        if is_worthwhile and self.varied_from is not self.best and not self.is_proven:
+            layered = Space(space.analysis, space.machine, space.demands, True, self.best.sharding)
+            limits = Limits(self.memory, max(self.deadline, time.monotonic() + GRACE), self.gap / 4)
+            search = _Search(layered, limits, self.lookahead)
+            search.moments = list(self.moments)
+            search._improve(range(len(space.machine.mesh)), prove=False)
+            self.varied_from, self.varied = self.best, min(search.best, self.overall, key=lambda each: each.score)
+
+    def sweep(self, axes: list[int]) -> None:
         """The first sweep ignores memory and the clock, so that every axis gets its share of the work."""
         for axis in axes:
             part = self._formulation([axis], reruns=bool(self.space.forced))
             start = part.selection(self.best.decision.options, self.best.decision.moves)
             self.best = self._judge(part, solver.solve(part.problem(), start, gap=self.gap, prove=False).selection)
+
+    def descend(self, axes: list[int]) -> None:
         settled = int(self.best.score.overshoot == 0)
         for axis in axes * MOST_SWEEPS:
             out_of_time = time.monotonic() > self.deadline and (self.best.score.overshoot == 0 or settled > 0)
             if settled == len(axes) or self.is_proven or out_of_time:
                 return
             before = self.best.score
-            self._improve([axis], whole=False)
+            self._improve([axis], prove=False)
             gained = self.best.score < (before.overshoot, before.cost * (1 - self.gap))
             settled = 1 if gained else settled + 1
 
     def prove(self, axes: list[int]) -> str:
         if self.is_proven:
             return ""
+        if len(axes) > 1 and self.best.score.overshoot > HOPELESS * self.memory:
+            return "the memory limit"
         if len(axes) > 1 and time.monotonic() > self.deadline:
             return "the time limit"
         if len(axes) > 1 and self._whole_size(axes) > LARGEST_ILP:
             return "the size of the ILP: the mesh axes were solved in turn"
-        self._improve(axes, whole=True)
-        return "" if self.is_proven or self.bound == math.inf else "the time limit"
+        # The relaxation's bound, and layers that differ, usually close the gap without the whole ILP.
+        for prove in (False, True) if self.space.is_folded and self.memory < math.inf else (True,):
+            self._improve(axes, prove, is_whole=True)
+            self.vary_layers()
+            if self.is_proven or time.monotonic() > self.deadline:
+                break
+        if self.is_proven:
+            return ""
+        return "the time limit" if time.monotonic() > self.deadline else "the ILP's linear model of memory"
 
     def _whole_size(self, axes: list[int]) -> int:
         """An estimate, made without building it: a consumer has about three moves for each layout and axis."""
@@ -124,35 +184,39 @@ class _Search:
             allowed.append(alike if reruns or family.repeats is None else [0])
         return Formulation(self.space, allowed, self.hiding)
 
-    def _improve(self, free: Collection[int], whole: bool) -> None:
+    def _improve(self, free: Collection[int], prove: bool, is_whole: bool = False) -> None:
         """Reruns, which double the ILP, come in only once memory has been short."""
         rows: dict[Node, solver.Capacity] = {}
         latest, part, reruns = self.best, None, False
-        for _ in range(MOST_MEMORY_ROUNDS):
+        # The rows count too little. Until they are shifted to make up for it, their bound holds for every plan.
+        shifted = not is_whole
+        for turn in range(MOST_MEMORY_ROUNDS):
             if latest.score.overshoot > 0:
                 peak = max(latest.usage.by_node, key=latest.usage.by_node.__getitem__)
+                shifted |= peak in rows or turn > MOST_UNSHIFTED_ROUNDS
                 self.moments = list(dict.fromkeys([*self.moments, peak]))
             if part is None or reruns != bool(self.moments or self.space.forced):
                 reruns = bool(self.moments or self.space.forced)
                 part = self._formulation(free, reruns)
-            self._calibrate(part, rows, latest)
+            self._calibrate(part, rows, latest, shifted)
             start = part.selection(self.best.decision.options, self.best.decision.moves)
             seconds = self.deadline - time.monotonic()
             if self.best.score.overshoot > 0:
-                # A late plan that fits is better than none.
-                seconds = max(seconds, 10.0)
+                seconds = max(seconds, GRACE)
             problem = part.problem(list(rows.values()))
-            solution = solver.solve(problem, start, seconds, self.gap, prove=whole)
+            solution = solver.solve(
+                problem, start, seconds, self.gap, prove, self.varied.score.cost if self.varied else math.inf
+            )
             latest = self._judge(part, solution.selection)
             log.debug("%d variables, %d memory rows: %s, %s", problem.size, len(rows), solution.status, latest.score)
             self.best = min(self.best, latest, key=lambda candidate: candidate.score)
-            if whole:
-                self.bound = solution.bound
-            unforeseen = latest.score.overshoot > solution.score.overshoot * 1.001
-            if self.is_proven or not unforeseen:
+            if not shifted:
+                self.bound = max(self.bound, solution.bound)
+            is_late = self.best.score.overshoot == 0 and time.monotonic() > self.deadline
+            if self.is_proven or is_late or latest.score.overshoot <= solution.score.overshoot * 1.001:
                 return
 
-    def _calibrate(self, part: Formulation, rows: dict[Node, solver.Capacity], seen: Candidate) -> None:
+    def _calibrate(self, part: Formulation, rows: dict[Node, solver.Capacity], seen: Candidate, shifted: bool) -> None:
         """Make the rows agree with a walk. They only ever tighten, so that the rounds come to an end."""
         selection = part.selection(seen.decision.options, seen.decision.moves)
         for moment in self.moments:
@@ -160,7 +224,7 @@ class _Search:
             held = seen.usage.by_node.get(moment, 0)
             missed = held - solver.usage(row, selection)
             if held and (moment not in rows or held > self.memory):
-                rows[moment] = replace(row, limit=min(row.limit, self.memory - missed))
+                rows[moment] = replace(row, limit=min(row.limit, self.memory - (missed if shifted else min(missed, 0))))
 
     def _judge(self, part: Formulation, selection: solver.Selection) -> Candidate:
         decision = part.decision(selection)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from dataclasses import dataclass, replace
 
@@ -16,8 +17,8 @@ from autoplan.schedule import Sharding
 from autoplan.search import saved
 from autoplan.search.costs import Machine, Optimizer
 from autoplan.search.estimate import collectives, estimate, replicated_ops
-from autoplan.search.optimize import optimize
-from autoplan.search.recipes import follow_recipe
+from autoplan.search.optimize import Limits, Outcome, least_compute, optimize
+from autoplan.search.recipes import RECIPES, follow_recipe
 from autoplan.search.space import Analysis, Demands, Space
 from cost_models import Cluster, axis_groups, format_bytes
 
@@ -60,25 +61,48 @@ class Planner:
 
     def search_nearest(self) -> Plan:
         """The best plan that fits or, if there is none, the smallest."""
-        began, options = time.monotonic(), self.options
-        space = self._space(fold=options.gap > 0 or len(self.graph.nodes) > LARGEST_UNFOLDED)
-        overlaps = self.target.cluster.collectives.overlaps
+        limits = Limits(self.limit or math.inf, time.monotonic() + self.options.time_limit, self.options.gap)
+        space = self._space()
+        plan, outcome = self._solve(space, limits)
+        floor = 0.0 if outcome.memory_was_short else outcome.bound
+        if self.options.strategy != "auto":
+            return plan
+        # The ILP's overlap and memory are linear. Where that may have misled it, a recipe could be faster.
+        for name, recipe in RECIPES.items():
+            wanted = plan.estimate.step_time_s * (1 - max(limits.gap, 1e-6))
+            if time.monotonic() > limits.deadline or not plan.fits or wanted <= floor:
+                break
+            if recipe.applies_to(self.target.mesh.shape) and least_compute(rival := self._space(name)) < wanted:
+                found, _ = self._solve(rival, limits, wanted)
+                if found.fits and found.estimate.step_time_s < wanted:
+                    cost, bound = found.solver.objective_s, plan.solver.bound_s
+                    why = plan.solver.stopped_by or f"the {name} recipe, which beat the ILP's optimum"
+                    plan = found.model_copy(update={"solver": self._report(space, cost, bound, why)})
+        return plan
+
+    def _solve(self, space: Space, limits: Limits, wanted: float = math.inf) -> tuple[Plan, Outcome]:
+        """With `wanted`, the plan is of use only if it is faster than that."""
+        lookaheads = [usual_lookahead(self.graph)] * self.target.cluster.collectives.overlaps + [0]
         # Overlap takes memory, so it is given up before a plan is refused.
-        for lookahead in [usual_lookahead(self.graph)] * overlaps + [0]:
-            outcome = optimize(
-                space, self.limit, options.time_limit - (time.monotonic() - began), options.gap, lookahead
-            )
+        for lookahead in lookaheads if wanted == math.inf else lookaheads[:1]:
+            outcome = optimize(space, limits, lookahead, wanted)
             if outcome.fits:
                 break
-        report = SolverReport(
-            status="feasible" if outcome.cut_short or not outcome.fits else "optimal",
-            gap=solver.relative_gap(outcome.cost, outcome.bound),
-            objective_s=outcome.cost,
-            bound_s=outcome.bound,
-            stopped_by=outcome.cut_short or None,
+        return self._plan(
+            outcome.sharding, self._report(space, outcome.cost, outcome.bound, outcome.cut_short)
+        ), outcome
+
+    def _report(self, space: Space, cost: float, bound: float, stopped_by: str) -> SolverReport:
+        gap = solver.relative_gap(cost, bound)
+        is_proven = gap <= self.options.gap
+        return SolverReport(
+            status="optimal" if is_proven else "feasible",
+            gap=gap,
+            objective_s=cost,
+            bound_s=min(bound, cost),
+            stopped_by=None if is_proven else stopped_by,
             reductions=["repeated blocks share one strategy"] * space.is_folded,
         )
-        return self._plan(outcome.sharding, report)
 
     def adopt(self, plan: Plan) -> Plan:
         """A saved plan, checked and costed again. Raises InputError, with the reason, if it does not apply."""
@@ -113,10 +137,11 @@ class Planner:
             self.target.cluster, shape, axis_groups(self.target.cluster, shape, self.target.ranks), optimizer
         )
 
-    def _space(self, fold: bool) -> Space:
-        demands = replace(self.settled, recompute=self.options.recompute)
-        if self.options.strategy != "auto":
-            demands = follow_recipe(self.options.strategy, self.analysis, self.target.mesh.shape, demands)
+    def _space(self, strategy: str | None = None, fold: bool = True) -> Space:
+        strategy, demands = strategy or self.options.strategy, replace(self.settled, recompute=self.options.recompute)
+        if strategy != "auto":
+            demands = follow_recipe(strategy, self.analysis, self.target.mesh.shape, demands)
+        fold &= self.options.gap > 0 or len(self.graph.nodes) > LARGEST_UNFOLDED
         return Space(self.analysis, self._machine(), demands, fold)
 
     def _plan(self, sharding: Sharding, report: SolverReport) -> Plan:

@@ -40,7 +40,7 @@ class Recomputation:
     def _spans(self) -> dict[Value, tuple[int, int]]:
         """Where each activation is made, and where it or a view of it is last used in forward."""
         last: dict[Value, int] = {}
-        spans = {}
+        spans: dict[Value, tuple[int, int]] = {}
         for index, node in reversed(list(enumerate(self.ops))):
             end = max(last.get(value, index) for value in node.outputs) if node.is_view else index
             for value in node.inputs:

@@ -14,6 +14,7 @@ from autoplan.layout import Layout, Shape, is_storable, replicated
 from autoplan.rules import Cut, Rule, Strategy, apply_roles, rule_of, strategies_of, unsplittable
 from autoplan.rules.registry import dims
 from autoplan.rules.rule import bind
+from autoplan.schedule import Sharding
 from autoplan.search.costs import Machine
 from autoplan.search.dimensions import Dimensions
 from autoplan.search.recompute import Recomputation
@@ -70,6 +71,8 @@ class Analysis:
         self.graph = graph
         self.rules: dict[Node, Rule] = {}
         self.without_rule: list[Node] = []
+        # Shared by the spaces of all recipes.
+        self.enumerated: dict[Hashable, list[Strategy]] = {}
         known: dict[str, Rule | None] = {}
         for node in graph.nodes:
             if node.signature not in known:
@@ -96,6 +99,11 @@ class Analysis:
         }
 
     @cached_property
+    def block_numbers(self) -> dict[Node, int]:
+        nodes = self.graph.of_kind("op")
+        return {nodes[i]: (i - start) // period for start, period, end in self.runs for i in range(start, end)}
+
+    @cached_property
     def recomputation(self) -> Recomputation:
         return Recomputation(self.graph, self.runs)
 
@@ -107,14 +115,18 @@ def _rule(node: Node) -> Rule | None:
 
 
 class Space:
-    def __init__(self, analysis: Analysis, machine: Machine, demands: Demands, fold: bool) -> None:
+    def __init__(
+        self, analysis: Analysis, machine: Machine, demands: Demands, fold: bool, around: Sharding | None = None
+    ) -> None:
+        """With `around`, each node keeps its strategy there, and layers may differ in what they keep or rerun."""
+        self.around = around
         self.analysis, self.machine, self.demands = analysis, machine, demands
         self.graph = analysis.graph
         self.family_of: dict[Node, Family] = {}
         # The family that leads each choice.
         self.choices: list[Family] = []
         self._families: dict[Hashable, Family] = {}
-        self._enumerated: dict[Hashable, list[Strategy]] = {}
+        self._enumerated = analysis.enumerated
         self._counterparts = analysis.counterparts if fold else {}
         for node in self.graph.nodes:
             self._add(node)
@@ -144,17 +156,27 @@ class Space:
 
     def _add_rerun(self, node: Node, rerun: Node) -> None:
         forward = self.family_of[node]
-        key = (forward, node in self.forced)
+        earlier = self.around.strategies.get(rerun) if self.around else None
+        key = (forward, node in self.forced, self._layers(node), earlier)
         if key not in self._families:
-            self._families[key] = Family(
-                [], len(self.choices), [OFF, *forward.strategies], [0.0, *forward.times], forward
-            )
+            strategies, times = [OFF, *forward.strategies], [0.0, *forward.times]
+            if earlier and earlier not in strategies:
+                strategies, times = [*strategies, earlier], [*times, self.machine.node_time(node, earlier)]
+            self._families[key] = Family([], len(self.choices), strategies, times, forward)
             self.choices.append(self._families[key])
         self.family_of[rerun] = self._families[key]
         self.family_of[rerun].nodes.append(rerun)
 
+    def _layers(self, node: Node) -> int:
+        """Groups of 1, 2, 4 and so on, which can make up any number of layers."""
+        return self.analysis.block_numbers.get(node, 0).bit_length() if self.around else 0
+
     def first_options(self) -> list[int]:
         """Options that can always be joined: the first of each, but for the reruns that are demanded."""
+        if self.around:
+            return [
+                family.strategies.index(self.around.strategies.get(family.nodes[0], OFF)) for family in self.choices
+            ]
         on = {self.family_of[rerun] for node, rerun in self.reruns.items() if node in self.forced or node.is_view}
         return [int(bool(self.forced) and family in on) for family in self.choices]
 
@@ -183,11 +205,13 @@ class Space:
 
     def _own(self, node: Node) -> list[Strategy]:
         mesh = self.machine.mesh
+        if self.around:
+            return [self.around.strategies[node]]
         if node in self.demands.layouts or node.kind not in ("op", "parameter", "input"):
             layout = self.demands.layouts.get(node, replicated(mesh))
             return [Strategy((layout,) * len(node.inputs), (layout,) * len(node.outputs), (None,) * len(mesh))]
         parts = self.analysis.dimensions.parts(node) if node.kind == "op" else {}
-        key = (node.signature, tuple(map(tuple, parts.values())))
+        key = (mesh, node.signature, tuple(map(tuple, parts.values())))
         if key not in self._enumerated:
             found = strategies_of(node, self.analysis.rules[node], mesh, parts)
             self._enumerated[key] = found if node.kind == "op" else _storable(node, found, mesh)
@@ -206,7 +230,9 @@ class Space:
             rerun = self.family_of[self.reruns[node]] if node in self.reruns else None
             # A view has no memory of its own to keep.
             may_keep = not node.is_view and (node not in self.forced or value in self.graph.weights)
-            key = (producer, frozenset(consumers), rerun, may_keep, value in self.graph.weights)
+            key: tuple[Hashable, ...] = (producer, frozenset(consumers), rerun, may_keep, value in self.graph.weights)
+            if self.around:
+                key += (self._layers(users[0][0] if users and node.outlives_step else node), self.around.moves[value])
             flows.setdefault(key, Flow([], producer, consumers, rerun, may_keep)).values.append(value)
         return list(flows.values())
 

@@ -1,0 +1,37 @@
+"""Bytes that the functions in `autoplan.ops` hold while they run, beside their inputs and outputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from autoplan import ops
+from autoplan.graph import Node
+from autoplan.layout import Shape
+
+# Tensors like the first input, in fp32 or wider: for a wide input, and for a 16-bit one.
+_COPIES = {
+    ops.sum_exp: (1, 1),
+    ops.log_normalize: (0, 1),
+    ops.log_softmax_grad: (0, 1.5),
+    ops.rms_norm: (0, 2),
+    ops.rms_norm_backward: (2, 2.5),
+}
+
+
+def temporary_bytes(node: Node, inputs: Sequence[Shape], on_gpu: bool) -> int:
+    if node.target in (ops.attention, ops.attention_backward):
+        backward = node.target is ops.attention_backward
+        if on_gpu or not (node.args[9] or node.args[10] if backward else node.args[6]):
+            return 0
+        # With dropout a CPU has no fused kernel, and holds whole matrices of scores.
+        query, key = inputs[backward], inputs[backward + 1]
+        width = max(node.inputs[backward].dtype.itemsize, 4)
+        return width * ((3 + backward) * math.prod(query[:3]) * key[2] + 6 * math.prod(query))
+    if node.target not in _COPIES or (on_gpu and node.target in (ops.rms_norm, ops.rms_norm_backward)):
+        return 0
+    dtype = node.inputs[0].dtype
+    wide = torch.promote_types(dtype, torch.float32)
+    return math.ceil(_COPIES[node.target][wide != dtype] * wide.itemsize * math.prod(inputs[0]))
