@@ -18,6 +18,8 @@ aten = torch.ops.aten
 
 # Stands for the device that will run the graph.
 ANY_DEVICE = torch.device("meta")
+# Outputs up to this size are always gathered, so that one rank alone may look at them.
+SMALL_OUTPUT_BYTES = 1 << 14
 # Ops whose outputs share their input's memory.
 VIEWS = frozenset(
     {

@@ -30,7 +30,10 @@ def detect_cluster(device_type: str) -> Cluster:
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
     preset = preset_for_device(gpu.name)
     if preset is None:
-        message = f"No preset describes the {gpu.name}, so an A100's speeds are assumed. Pass a cluster file."
+        message = (
+            f"No preset describes the {gpu.name}, so an A100's speeds are assumed. Run `autoplan calibrate`, "
+            "and pass its file as `cluster`."
+        )
         warnings.warn(message, Notice, stacklevel=2)
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", torch.cuda.device_count()))
     cluster = load_cluster(preset or "a100")

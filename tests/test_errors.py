@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import autoplan
+from autoplan.targets import detect_cluster
 from tests.ranks import Net, mlp, parallel_twin, ranks
 
 X = torch.ones(8, 16)
@@ -99,3 +101,12 @@ def test_a_users_own_solver_file_is_named(tmp_path):
     (tmp_path / "solver.py").write_text("")
     run = subprocess.run([sys.executable, "-c", "import autoplan"], cwd=tmp_path, capture_output=True, text=True)
     assert "solver.py hides autoplan's own 'solver' package. Rename it." in run.stderr
+
+
+def test_an_unknown_gpu_gets_a_notice_that_points_to_calibrate(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name="Z9", total_memory=2**33))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    with pytest.warns(autoplan.Notice, match="Z9.*autoplan calibrate"):
+        cluster = detect_cluster("cuda")
+    assert (cluster.usable_memory, cluster.devices_per_node) == (6 * 2**30, 4)

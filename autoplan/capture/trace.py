@@ -23,12 +23,10 @@ from autoplan.capture.source_lines import first_line_drawing, line_of, python_ra
 from autoplan.capture.structure import Call, Skeleton, flatten, is_cache, unflatten
 from autoplan.capture.traced import Traced, active_recorder
 from autoplan.errors import CaptureError, Error
-from autoplan.graph import Graph, Result
+from autoplan.graph import SMALL_OUTPUT_BYTES, Graph, Result
 from autoplan.torch_private import has_saved_tensor_hooks, neutral_kernels, plain_batch_norm, without_dispatch_modes
 
 aten = torch.ops.aten
-# Outputs up to this size are always gathered, so that one rank alone may look at them.
-SMALL_OUTPUT_BYTES = 1 << 14
 ASSIGNED = "self."
 
 
@@ -227,7 +225,7 @@ def _adapted(model: nn.Module, marks: Collection[str]) -> Iterator[None]:
     with ExitStack() as stack:
         for module in model.modules():
             if isinstance(module, nn.SyncBatchNorm):
-                module.forward = partial(plain_batch_norm, module)  # type: ignore[assignment]
+                module.forward = partial(plain_batch_norm, module)  # type: ignore[method-assign]
         for name in marks:
             hook = model.get_submodule(name).register_forward_hook(lambda _, __, output, name=name: mark(name, output))
             stack.callback(hook.remove)

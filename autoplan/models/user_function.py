@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from autoplan.errors import InputError
 from autoplan.models.job import Job
+from autoplan.torch_private import pytree
 
 
 def load_user_function(name: str, batch: int | None, seq: int | None, *, weights: bool) -> Job:
@@ -24,7 +24,7 @@ def load_user_function(name: str, batch: int | None, seq: int | None, *, weights
     except (Exception, SystemExit) as error:
         raise InputError(f"{name} raised {_describe_failure(error)}") from error
     job = _as_job(name, returned)
-    if any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in tree_leaves((job.args, job.kwargs))):
+    if any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in pytree.tree_leaves((job.args, job.kwargs))):
         raise InputError(f"{name} returned inputs on the meta device. Only the model may be there: make them real.")
     if weights and any(tensor.is_meta for tensor in (*job.model.parameters(), *job.model.buffers())):
         raise InputError(f"{name} returned a model on the meta device. It needs real weights to run.")

@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autoplan.capture import Capture
-from autoplan.capture.trace import SMALL_OUTPUT_BYTES
 from autoplan.errors import RunError
-from autoplan.graph import Node
+from autoplan.graph import SMALL_OUTPUT_BYTES, Node
 from autoplan.layout import Layout
 from autoplan.lowering.program import RankProgram
 from autoplan.rules import Strategy

@@ -10,7 +10,7 @@ from autoplan.graph import Graph, Node, Value
 from autoplan.layout import Layout, replicated
 from autoplan.schedule import Held, Step
 from autoplan.search.costs import Machine
-from autoplan.search.temporaries import temporary_bytes
+from autoplan.search.temporaries import runtime_bytes, temporary_bytes
 
 Cause = Literal[
     "weights",
@@ -58,7 +58,7 @@ def walk(graph: Graph, steps: list[Step], machine: Machine) -> Usage:
     owner: dict[Held, Held] = {}
     last_use: dict[Held, int] = {}
     causes: dict[Held, Cause] = {}
-    live: Counter[Cause] = Counter()
+    live: Counter[Cause] = Counter({"activations": runtime_bytes(graph)})
     trained = trained_parameters(graph)
     for index, (node, move, inputs, outputs, _, _) in enumerate(steps):
         if node.outlives_step and move is None:

@@ -16,7 +16,7 @@ from autoplan.rules import Cut, Strategy
 from autoplan.schedule import Sharding
 from autoplan.search.formulation import Decision, Formulation
 from autoplan.search.hiding import Hiding
-from autoplan.search.memory import Usage, walk
+from autoplan.search.memory import OPTIMIZER_STEP, Usage, walk
 from autoplan.search.memory_rows import MemoryRows
 from autoplan.search.space import OFF, Family, Space
 
@@ -67,6 +67,11 @@ def least_compute(space: Space) -> float:
     return sum(len(family.nodes) * min(family.times) for family in space.families)
 
 
+def least_state(space: Space) -> float:
+    """Bytes that no plan can do without: those at the optimizer's step, each choice at its smallest."""
+    return sum(sizes.min() for sizes in MemoryRows(space).by_option(OPTIMIZER_STEP).values())
+
+
 def optimize(space: Space, limits: Limits, lookahead: int, wanted: float = math.inf) -> Outcome:
     """With `wanted`, it gives up as soon as it looks unlikely to cost less than that."""
     search = _Search(space, limits, lookahead)
@@ -109,6 +114,10 @@ class _Search:
         overshoot, cost = self.overall.score
         return overshoot == 0 and solver.relative_gap(cost, self.bound) <= self.gap
 
+    @property
+    def is_hopeless(self) -> bool:
+        return self.best.score.overshoot > HOPELESS * self.memory
+
     def vary_layers(self) -> None:
         """Alike layers fit only in coarse steps. Keeping more in some of them uses the memory that is left."""
         space = self.space
@@ -142,7 +151,7 @@ class _Search:
     def prove(self, axes: list[int]) -> str:
         if self.is_proven:
             return ""
-        if len(axes) > 1 and self.best.score.overshoot > HOPELESS * self.memory:
+        if len(axes) > 1 and self.is_hopeless:
             return "the memory limit"
         if len(axes) > 1 and time.monotonic() > self.deadline:
             return "the time limit"
@@ -152,7 +161,7 @@ class _Search:
         for prove in (False, True) if self.space.is_folded and self.memory < math.inf else (True,):
             self._improve(axes, prove, is_whole=True)
             self.vary_layers()
-            if self.is_proven or time.monotonic() > self.deadline:
+            if self.is_proven or self.is_hopeless or time.monotonic() > self.deadline:
                 break
         if self.is_proven:
             return ""
@@ -213,7 +222,9 @@ class _Search:
             if not shifted:
                 self.bound = max(self.bound, solution.bound)
             is_late = self.best.score.overshoot == 0 and time.monotonic() > self.deadline
-            if self.is_proven or is_late or latest.score.overshoot <= solution.score.overshoot * 1.001:
+            # Another round helps only if the rows missed something, and far from the limit only if they missed much.
+            unforeseen = latest.score.overshoot - solution.score.overshoot
+            if self.is_proven or is_late or unforeseen <= 0.05 * solution.score.overshoot:
                 return
 
     def _calibrate(self, part: Formulation, rows: dict[Node, solver.Capacity], seen: Candidate, shifted: bool) -> None:

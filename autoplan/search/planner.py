@@ -17,7 +17,7 @@ from autoplan.schedule import Sharding
 from autoplan.search import saved
 from autoplan.search.costs import Machine, Optimizer
 from autoplan.search.estimate import collectives, estimate, replicated_ops
-from autoplan.search.optimize import Limits, Outcome, least_compute, optimize
+from autoplan.search.optimize import Limits, Outcome, least_compute, least_state, optimize
 from autoplan.search.recipes import RECIPES, follow_recipe
 from autoplan.search.space import Analysis, Demands, Space
 from cost_models import Cluster, axis_groups, format_bytes
@@ -84,6 +84,8 @@ class Planner:
         """With `wanted`, the plan is of use only if it is faster than that."""
         lookaheads = [usual_lookahead(self.graph)] * self.target.cluster.collectives.overlaps + [0]
         # Overlap takes memory, so it is given up before a plan is refused.
+        if least_state(space) > limits.memory:
+            lookaheads = [0]
         for lookahead in lookaheads if wanted == math.inf else lookaheads[:1]:
             outcome = optimize(space, limits, lookahead, wanted)
             if outcome.fits:
@@ -178,7 +180,8 @@ class Planner:
         ]
         causes = sorted(found.memory_bytes.items(), key=lambda cause: -cause[1])
         lines += [f"  {cause:<22}{format_bytes(size):>12}" for cause, size in causes]
-        remedies = ["more devices", "a higher `memory`"]
+        devices = math.ceil(math.prod(self.target.mesh.shape) * found.peak_memory_bytes / (self.limit or 1))
+        remedies = [f"more devices ({devices} or more)", "a higher `memory`"]
         if causes[0][0] == "activations":
             remedies[1:1] = ["a smaller batch"] + ['recompute="auto"'] * (self.options.recompute != "auto")
         if self.options.pins:

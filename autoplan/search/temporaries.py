@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from autoplan import ops
-from autoplan.graph import Node
+from autoplan.graph import SMALL_OUTPUT_BYTES, Graph, Node
 from autoplan.layout import Shape
 
 # Tensors like the first input, in fp32 or wider: for a wide input, and for a 16-bit one.
@@ -30,8 +30,19 @@ def temporary_bytes(node: Node, inputs: Sequence[Shape], on_gpu: bool) -> int:
         query, key = inputs[backward], inputs[backward + 1]
         width = max(node.inputs[backward].dtype.itemsize, 4)
         return width * ((3 + backward) * math.prod(query[:3]) * key[2] + 6 * math.prod(query))
+    if node.target in (ops.embedding, ops.embedding_backward, ops.pick, ops.place):
+        # Shifted indices, masks and masked values.
+        return 3 * node.inputs[1].nbytes(inputs[1])
     if node.target not in _COPIES or (on_gpu and node.target in (ops.rms_norm, ops.rms_norm_backward)):
         return 0
     dtype = node.inputs[0].dtype
     wide = torch.promote_types(dtype, torch.float32)
     return math.ceil(_COPIES[node.target][wide != dtype] * wide.itemsize * math.prod(inputs[0]))
+
+
+def runtime_bytes(graph: Graph) -> int:
+    """Scalars, the copies of small outputs, and the spare row of each embedding's gradient."""
+    outputs = (node.inputs[0].nbytes() for node in graph.of_kind("output"))
+    gradients = (node.outputs[0] for node in graph.nodes if node.target is ops.embedding_backward)
+    copies = sum(size for size in outputs if size <= SMALL_OUTPUT_BYTES)
+    return 256 + copies + sum(gradient.nbytes(gradient.shape[1:]) for gradient in gradients)

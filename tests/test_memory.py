@@ -1,0 +1,60 @@
+"""The predicted peak, against the bytes that a real run holds."""
+
+import pytest
+import torch
+
+import autoplan
+from autoplan.models import load_job
+from benchmarks.live_bytes import track_step
+from cost_models import load_cluster, with_overrides
+from tests.architectures import ARCHITECTURES
+from tests.ranks import on_mesh
+
+OVERLAPPING = with_overrides(load_cluster("cpu"), {"collectives": {"overlaps": True}})
+
+
+def measured_and_predicted(build, shape=(2,), **options):
+    def body(mesh):
+        model, args, kwargs = build()
+        autoplan.parallelize(model, mesh, args, kwargs, **options)
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        def step():
+            output = model(*args, **kwargs)
+            getattr(output, "loss", output).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step()
+        return track_step(step, model, optimizer, (args, kwargs)).peak, autoplan.get_plan(model)
+
+    results = on_mesh(shape, body)
+    return max(peak for peak, _ in results), results[0][1].estimate.peak_memory_bytes
+
+
+def llama():
+    job = load_job("tiny-llama", 4, 256, weights=True)
+    return job.model, job.args, job.kwargs
+
+
+def architecture(name):
+    return lambda: (ARCHITECTURES[name].build().train(), *ARCHITECTURES[name].batch(0))
+
+
+CASES = {
+    "split by the search": (llama, {"cluster": "ideal"}),
+    "fsdp with overlap": (llama, {"cluster": OVERLAPPING, "strategy": "fsdp"}),
+    "ddp with overlap": (llama, {"cluster": OVERLAPPING, "strategy": "ddp"}),
+    "tensor parallel": (llama, {"strategy": "tp"}),
+    "full recompute": (llama, {"strategy": "zero2", "recompute": "full"}),
+    "mixed precision": (llama, {"strategy": "fsdp", "precision": "bf16"}),
+    "tight": (llama, {"memory": "11MiB"}),
+    **{name: (architecture(name), {"cluster": "ideal"}) for name in ("gpt2", "t5", "convnext")},
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_predicted_peak_is_close_and_is_not_exceeded(name):
+    build, options = CASES[name]
+    measured, predicted = measured_and_predicted(build, **options)
+    assert 0.93 * predicted <= measured <= predicted, measured / predicted
