@@ -4,14 +4,18 @@ Exit status: 0 every target is met, 1 one is missed, 2 bad input.
 """
 
 import argparse
-import math
-import statistics
+import gc
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
+from error_table import print_family, print_header
 from fit_constants import as_toml, fit
+from fit_steps import fit_steps
 from measured_rows import Measurement, predictions, read_measurements
+from step_prediction import plan_runs, predict
+from step_report import plot, report_steps
+from training_runs import read_runs
 
 from cost_models import load_cluster
 
@@ -20,20 +24,35 @@ TARGETS = {"matmul": 0.10, "attention": 0.10, "collectives of 1 MiB and more": 0
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="holds kernels.csv and collectives.csv")
+    parser.add_argument("folder", type=Path, help="holds kernels.csv and collectives.csv; for steps, training_runs.csv")
     parser.add_argument("--fit", action="store_true", help="fit to the other rows, and print the presets' constants")
+    parser.add_argument("--no-steps", action="store_true", help="skip the training runs, which take minutes to plan")
+    parser.add_argument("--plot", type=Path, metavar="SVG", help="draw predicted against measured step times")
     options = parser.parse_args()
+    has_steps = not options.no_steps and (options.folder / "training_runs.csv").exists()
+    if options.plot and (options.fit or not has_steps or not options.plot.parent.is_dir()):
+        parser.error("--plot needs training_runs.csv and a folder that exists, and excludes --fit and --no-steps")
     try:
         measurements = read_measurements(options.folder)
+        runs, left_out = read_runs(options.folder) if has_steps else ([], Counter[str]())
     except KeyError as error:
-        parser.error(f"a file in {options.folder} lacks the column, or names the unknown GPU or dtype, {error}")
+        parser.error(f"a file in {options.folder} lacks the column, or names the unknown GPU, model or dtype, {error}")
     except (OSError, ValueError) as error:
         parser.error(f"cannot read the measurements in {options.folder}: {error}")
-    if not options.fit:
-        return 0 if report([measurement for measurement in measurements if measurement.held_out]) else 1
-    for preset, rows in by_preset(measurements).items():
-        print(f"# {preset}\n{as_toml(fit(load_cluster(preset), rows))}\n")
-    return 0
+    if options.fit:
+        for preset, rows in by_preset(measurements).items():
+            planned = list(plan_runs([run for run in runs if run.preset == preset and not run.held_out]))
+            print(f"# {preset}\n{as_toml(fit_steps(fit(load_cluster(preset), rows), planned))}\n")
+        return 0
+    met = report([measurement for measurement in measurements if measurement.held_out])
+    if has_steps:
+        reasons = "".join(f"; left out as {reason}: {count}" for reason, count in left_out.most_common())
+        print(f"\nTraining runs predicted: {len(runs)}{reasons}.\n", flush=True)
+        predicted = [predict(planned) for planned in plan_runs(runs)]
+        met &= report_steps(predicted)
+        if options.plot:
+            options.plot.write_text(plot(predicted))
+    return 0 if met else 1
 
 
 def by_preset(measurements: list[Measurement]) -> dict[str, list[Measurement]]:
@@ -50,27 +69,11 @@ def report(measurements: list[Measurement]) -> bool:
         for row, predicted in zip(rows, predictions(load_cluster(preset), rows), strict=True):
             errors[row.family][row.subset].append(predicted / row.seconds - 1)
 
-    print("| Held-out rows | Count | Median error | 90th percentile | Median bias | Target |")
-    print("|---|--:|--:|--:|--:|---|")
-    all_met = True
-    for family, target in TARGETS.items():
-        together = [error for subset in errors[family].values() for error in subset]
-        met = target is None or (bool(together) and statistics.median(map(abs, together)) <= target)
-        all_met &= met
-        verdict = "" if target is None else f"{target:.0%}: {'met' if met else 'MISSED'}"
-        print(f"| **{family}** | {summary(together)} | {verdict} |")
-        for subset in sorted(errors[family]):
-            print(f"| {subset} | {summary(errors[family][subset])} | |")
-    return all_met
-
-
-def summary(errors: list[float]) -> str:
-    if not errors:
-        return "0 | | |"
-    sizes = sorted(map(abs, errors))
-    high = sizes[math.ceil(0.9 * len(sizes)) - 1]
-    return f"{len(errors)} | {statistics.median(sizes):.1%} | {high:.1%} | {statistics.median(errors):+.1%}"
+    print_header("Held-out rows")
+    verdicts = [print_family(family, errors[family], target) for family, target in TARGETS.items()]
+    return all(verdicts)
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Or every collection during planning walks all of torch's objects.
     sys.exit(main())

@@ -30,6 +30,7 @@ FITTED = {
         "switch_reduction_share",
     ),
 }
+_FITTED_TO_STEPS = {"kernels": ("sustained_matmul_share", "sustained_attention_share"), "collectives": ("contention",)}
 # Few rows use the tree or the small-message protocol across nodes. Left free, these constants drift to values that
 # switch the algorithm off, which would mislead at sizes that were not measured.
 _LEAST = {"bulk_hop_factor": 2.0, "tree_share": 0.5, "low_latency_share": 0.3}
@@ -58,7 +59,8 @@ def fit(cluster: Cluster, measurements: list[Measurement]) -> Cluster:
 
 def as_toml(cluster: Cluster) -> str:
     lines = []
-    for section, keys in FITTED.items():
+    for section in FITTED:
+        keys = FITTED[section] + _FITTED_TO_STEPS.get(section, ())
         lines += [f"[{section}]", *(f"{key} = {getattr(getattr(cluster, section), key):g}" for key in keys)]
     return "\n".join(lines)
 

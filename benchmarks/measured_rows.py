@@ -51,17 +51,17 @@ class Measurement:
 
 def read_measurements(folder: Path) -> list[Measurement]:
     """The rows of `kernels.csv` and `collectives.csv`, without the point-to-point transfers."""
-    kernels = [_kernel_measurement(row) for row in _rows(folder / "kernels.csv")]
-    modelled = (row for row in _rows(folder / "collectives.csv") if row["collective"] in get_args(CollectiveKind))
+    kernels = [_kernel_measurement(row) for row in csv_rows(folder / "kernels.csv")]
+    modelled = (row for row in csv_rows(folder / "collectives.csv") if row["collective"] in get_args(CollectiveKind))
     return kernels + [_collective_measurement(row) for row in modelled]
 
 
-def _rows(path: Path) -> Iterator[Row]:
+def csv_rows(path: Path) -> Iterator[Row]:
     with path.open(encoding="utf-8-sig", newline="") as file:
         yield from csv.DictReader(file)
 
 
-def _is_held_out(row: Row, key: tuple[str, ...]) -> bool:
+def is_held_out(row: Row, key: tuple[str, ...]) -> bool:
     """Decided by what was run, so that neither the time nor the order of the rows moves a row to the other half."""
     return hashlib.sha256(",".join(row[column] for column in key).encode()).digest()[0] % 2 == 1
 
@@ -82,7 +82,7 @@ def _kernel_measurement(row: Row) -> Measurement:
         subset = f"{row['gpu']}, {row['impl'].split()[0]} {'backward' if backward else 'forward'}"
     preset, overrides = _GPUS[row["gpu"]]
     predict = partial(kernel_time, kernel=kernel)
-    return Measurement(family, subset, preset, overrides, predict, _seconds(row), _is_held_out(row, _KERNEL_KEY))
+    return Measurement(family, subset, preset, overrides, predict, _seconds(row), is_held_out(row, _KERNEL_KEY))
 
 
 def _collective_measurement(row: Row) -> Measurement:
@@ -96,7 +96,7 @@ def _collective_measurement(row: Row) -> Measurement:
         overrides=overrides | _NETWORKS.get(row["network"], {}),
         predict=partial(collective_time, kind=kind, nbytes=nbytes, group=group),
         seconds=_seconds(row),
-        held_out=_is_held_out(row, _COLLECTIVE_KEY),
+        held_out=is_held_out(row, _COLLECTIVE_KEY),
     )
 
 

@@ -99,6 +99,9 @@ class KernelTuning(Section):
     attention_launches: Amount = 3
     causal_block: Amount = 0  # Causal attention skips masked keys only in whole blocks of this many.
     operand_passes: Amount = 1  # How often a matmul's or attention's operands cross the memory bus.
+    sustained_matmul_share: Share = 1  # Of the rate in a short burst, kept up through a training step.
+    sustained_attention_share: Share = 1  # The same, and training seldom uses the fastest kernel.
+    host_time: Seconds = 0  # To issue one kernel or collective, while the device works on earlier ones.
 
 
 class Link(Section):
@@ -122,6 +125,7 @@ class CollectiveTuning(Section):
     switch_reduction_share: Annotated[float, Field(ge=0, le=1), _NUMBER] = 0  # Reached when the switch does the sums.
     all_gather_factor: Annotated[float, Field(ge=1, le=100), _NUMBER] = 1  # gloo gathers aside, and then copies.
     overlaps: bool = True  # Whether a device computes at full speed while a collective runs.
+    contention: Annotated[float, Field(ge=0, le=1), _NUMBER] = 0  # Of the device's speed, lost during an overlap.
     native_reduce_scatter: bool = True  # gloo runs a whole all-reduce and keeps a slice.
 
 

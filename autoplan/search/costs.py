@@ -47,6 +47,8 @@ class Machine:
     mesh: Shape
     groups: tuple[Group, ...]
     optimizer: Optimizer
+    # Whether pointwise ops and the optimizer step run as fused kernels. Those of autoplan's own program do not.
+    fused: bool = False
 
     def local(self, value: Value, layout: Layout) -> Shape:
         return local_shape(value.shape, layout, self.mesh)
@@ -74,7 +76,8 @@ class Machine:
         """A gradient's time is that of the optimizer step which takes it."""
         if node.kind == "gradient" and node.leader and node.leader.kind == "parameter" and self.optimizer.steps:
             value, shape = node.inputs[0], self.local(node.inputs[0], strategy.inputs[0])
-            moved = self.optimizer.passes * value.nbytes(shape) + 2 * self.optimizer.state_bytes(value, shape)
+            passes = Optimizer.passes if self.fused else self.optimizer.passes
+            moved = passes * value.nbytes(shape) + 2 * self.optimizer.state_bytes(value, shape)
             launches = 0 if self.steps_all_at_once else _LAUNCHES_PER_PASS * self.optimizer.passes
             return self._stream(moved) + launches * self.cluster.kernels.launch_time
         if node.kind == "input" and any(isinstance(placement, Split) for placement in strategy.outputs[0]):
@@ -83,7 +86,9 @@ class Machine:
             return 0.0
         inputs = [self.local(value, layout) for value, layout in zip(node.inputs, strategy.inputs, strict=True)]
         outputs = [self.local(value, layout) for value, layout in zip(node.outputs, strategy.outputs, strict=True)]
-        return kernel_time(self.cluster, kernel_of(node, inputs, outputs))
+        kernel, tuning = kernel_of(node, inputs, outputs), self.cluster.kernels
+        shares = {Matmul: tuning.sustained_matmul_share, Attention: tuning.sustained_attention_share, Streaming: 1}
+        return kernel_time(self.cluster, kernel) / shares[type(kernel)]
 
     def move_time(self, value: Value, move: Move) -> tuple[float, float]:
         """The time of the copies that a move makes on the device, and its time on a link."""

@@ -12,33 +12,53 @@ from autoplan.overlap import HEAVY
 from autoplan.plan import Collective, Estimate, ReplicatedOp
 from autoplan.schedule import Sharding, Step
 from autoplan.search.costs import Machine, kernel_of
+from autoplan.search.fusion import fused_traffic
 from autoplan.search.memory import walk
 from autoplan.search.space import Analysis
-from cost_models import Streaming
+from cost_models import Streaming, kernel_time
 
 
-def estimate(graph: Graph, sharding: Sharding, steps: list[Step], machine: Machine) -> Estimate:
-    """Walks the program with one clock for the device and one for each link, so only real overlap counts."""
+def step_times(graph: Graph, sharding: Sharding, steps: list[Step], machine: Machine) -> tuple[dict[str, float], float]:
+    """The device's time by cause, and the host's time to issue it all.
+
+    Walks the program with one clock for the device and one for each link, so only real overlap counts.
+    """
     seconds = dict.fromkeys(("compute", "recompute", "communication", "optimizer"), 0.0)
     reruns = set(graph.reruns.values())
     clock, link_free, arrival = 0.0, {False: 0.0, True: 0.0}, {}
-    for node, move, inputs, outputs, _, part in steps:
+    traffic, launches = fused_traffic(steps, machine) if machine.fused else {}, 0
+    for index, (node, move, inputs, outputs, _, part) in enumerate(steps):
         if move is None:
             cause = "optimizer" if node.kind == "gradient" else "recompute" if node in reruns else "compute"
             time = machine.node_time(node, sharding.strategies[node])
+            if index in traffic:
+                time = min(time, kernel_time(machine.cluster, Streaming(traffic[index]))) if traffic[index] else 0.0
+            launches += time > 0 and cause != "optimizer"
             seconds[cause] += time
             clock += 0.0 if cause == "optimizer" else time
             continue
         began, target = clock, (inputs + outputs)[-1]
         if part != "wait":
             copying, sending = machine.move_time(target.value, move)
+            launches += (copying > 0) + (sending > 0)
             clock = arrival[target] = clock + copying
             if sending:
                 link = machine.link(move)
                 arrival[target] = link_free[link] = max(clock, link_free[link]) + sending
+                clock += machine.cluster.collectives.contention * sending
         if part != "start":
             clock = max(clock, arrival[target])
         seconds["compute" if move.kind == "slice" else "communication"] += clock - began
+    return seconds, launches * machine.cluster.kernels.host_time
+
+
+def with_host_wait(seconds: dict[str, float], host: float) -> dict[str, float]:
+    """The host runs ahead of the device, so it costs only the time by which it is slower."""
+    return seconds | {"compute": seconds["compute"] + max(0.0, host - sum(seconds.values()) + seconds["optimizer"])}
+
+
+def estimate(graph: Graph, sharding: Sharding, steps: list[Step], machine: Machine) -> Estimate:
+    seconds = with_host_wait(*step_times(graph, sharding, steps, machine))
     usage, total = walk(graph, steps, machine), sum(seconds.values())
     tokens = _tokens(graph)
     return Estimate(
