@@ -31,6 +31,5 @@ def test_imports_go_one_way(folder):
 
 
 def test_only_one_module_imports_private_names_of_torch():
-    assert {path for path, name in imported("autoplan") if name.startswith("torch.") and "._" in name} == {
-        "torch_private.py"
-    }
+    private = {path for path, name in imported("autoplan") if name.startswith("torch.") and "._" in name}
+    assert private == {"torch_private.py"}

@@ -7,7 +7,7 @@ from torch import nn
 import autoplan
 from autoplan.models import load_job
 from autoplan.verification import train
-from tests.ranks import assert_same, assert_trains_alike, on_mesh, parallel_twin, ranks
+from tests.ranks import Net, assert_same, assert_trains_alike, mlp, on_mesh, parallel_twin, ranks
 
 
 def decoder(layers=4):
@@ -89,3 +89,34 @@ def test_layers_differ_so_as_to_use_the_memory_there_is():
     assert any(1 < count % 12 < 11 for count in counts.values()), counts
     assert 0.97 * limit < plan.estimate.peak_memory_bytes <= limit
     on_mesh((2,), lambda mesh: assert_trains_alike(model, mesh, batches[:1], cluster="cpu", plan=plan, memory=limit))
+
+
+@ranks(2)
+def test_a_parameter_that_only_a_rerun_reads_must_not_change_before_backward(mesh):
+    twin = parallel_twin(mlp(8, 16, 16, 8), mesh, recompute="full")
+    loss = twin(torch.randn(4, 8)).sum()
+    with torch.no_grad():
+        twin[0].bias.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@ranks(2)
+def test_an_option_beside_a_saved_plan_is_not_ignored(mesh):
+    model, x = mlp(8, 16, 16, 8), torch.randn(4, 8)
+    plan = autoplan.make_plan(model, (2,), (x,), recompute="none")
+    with pytest.warns(autoplan.Notice, match="made with recompute='none'"):
+        autoplan.parallelize(model, mesh, (x,), plan=plan, recompute="full")
+    assert reruns(autoplan.get_plan(model))
+
+
+def test_long_chains_of_ops_and_of_gradient_terms_plan():
+    def forward(m, x):
+        for _ in range(400):
+            x = m.a(x).tanh()
+        return x
+
+    plan = autoplan.make_plan(
+        Net(forward, a=nn.Linear(4, 4)), (1,), (torch.randn(2, 4),), recompute="full", precision="bf16"
+    )
+    assert "tanh" in reruns(plan)

@@ -177,3 +177,21 @@ def test_repeats_are_found_from_the_sequence_alone():
     block = list("abcdefghijklmnop")
     assert find_runs(["start", *block * 5, "end"]) == [(1, 16, 81)]
     assert find_runs(block) == []
+
+
+@pytest.mark.parametrize("mesh", [(2,), (2, 2)])
+@pytest.mark.parametrize("recompute", ["auto", "selective"])
+def test_every_limit_from_the_least_on_fits(mesh, recompute):
+    model = Net(lambda m, ids: F.cross_entropy(m.e(ids).tanh() @ m.e.weight.T, ids), e=nn.Embedding(12, 8))
+
+    def plan(memory):
+        return autoplan.make_plan(
+            model, mesh, (torch.arange(6),), cluster="h100", memory=memory, recompute=recompute, time_limit=1
+        )
+
+    with pytest.raises(autoplan.DoesNotFitError) as refusal:
+        plan(100)
+    for limit in (refusal.value.needed_bytes, int(1.05 * refusal.value.needed_bytes)):
+        found = plan(limit)
+        assert found.estimate.peak_memory_bytes <= limit
+        assert found.solver.bound_s <= found.solver.objective_s

@@ -160,6 +160,16 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
     return input.copy_(out) if inplace else out
 
 
+def _global_pool(rank: int) -> Callable[..., Any]:
+    """Torch gives a global average channels-last strides, through `as_strided`, which cannot be split."""
+
+    def call(input: Tensor, output_size: Any) -> Any:
+        is_global = output_size in (1, (1,) * rank, [1] * rank) and input.ndim > rank
+        return input.mean(list(range(-rank, 0)), keepdim=True) if is_global else NotImplemented
+
+    return call
+
+
 def _one_hot(input: Tensor, num_classes: int = -1) -> Any:
     return NotImplemented if num_classes < 0 else (input.unsqueeze(-1) == torch.arange(num_classes)).long()
 
@@ -219,6 +229,9 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     F.dropout: _dropout,
     torch.dropout: _dropout,
     torch.tensor: _new_tensor,
+    F.adaptive_avg_pool1d: _global_pool(1),
+    F.adaptive_avg_pool2d: _global_pool(2),
+    F.adaptive_avg_pool3d: _global_pool(3),
     F.one_hot: _one_hot,
     F.ctc_loss: _ctc_loss,
     F.embedding: _dense(F.embedding),

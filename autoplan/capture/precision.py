@@ -30,24 +30,32 @@ def weight(recorder: Recorder, name: str, parameter: torch.Tensor, precision: to
 def widened(recorder: Recorder, gradient: fx.Node, source: fx.Node) -> fx.Node:
     """The gradient in its source's type, with each cast moved up to the op that computed a term of it."""
     dtype = source.meta["val"].dtype
+    if source.meta["kind"] != "parameter" or not dtype.is_floating_point:
+        return gradient
+    terms, stack = {}, [gradient]
+    while stack:
+        node = stack.pop()
+        terms[node] = _is_narrow_cast(node) or (
+            node.target in _PASSING_ON and node.meta["backward"] and len(node.users) <= 1
+        )
+        stack += node.all_input_nodes if terms[node] else []
+
     made: dict[fx.Node, fx.Node] = {}
-
-    def widen(node: fx.Node) -> fx.Node:
-        if node in made:
-            return made[node]
-        if node.target is aten._to_copy.default and node.meta["backward"]:
-            narrow = node.all_input_nodes[0]
-            if narrow.meta["val"].dtype in (torch.float16, torch.bfloat16):
-                return widen(narrow)
-        if node.target in _PASSING_ON and node.meta["backward"] and len(node.users) <= 1:
-            args = map_values(node.args, widen, fx.Node)
-            call = (node.target, args, node.kwargs) if args != node.args else None
-        else:
-            call = (aten._to_copy.default, (node,), {"dtype": dtype}) if node.meta["val"].dtype != dtype else None
+    for node in sorted(terms):
         with recorder.graph.inserting_after(node):
-            made[node] = recorder.emit(*call) if call else node
-        if call and call[0] is aten._to_copy.default and node.meta["backward"]:
-            made[node].meta["cast"] = "gradient"
-        return made[node]
+            if _is_narrow_cast(node):
+                made[node] = made[node.all_input_nodes[0]]
+            elif terms[node]:
+                args = map_values(node.args, made.__getitem__, fx.Node)
+                made[node] = node if args == node.args else recorder.emit(node.target, args, node.kwargs)
+            elif node.meta["val"].dtype == dtype:
+                made[node] = node
+            else:
+                made[node] = recorder.emit(aten._to_copy.default, (node,), {"dtype": dtype})
+                made[node].meta["cast"] = "gradient" if node.meta["backward"] else None
+    return made[gradient]
 
-    return widen(gradient) if source.meta["kind"] == "parameter" and dtype.is_floating_point else gradient
+
+def _is_narrow_cast(node: fx.Node) -> bool:
+    is_cast = node.target is aten._to_copy.default and node.meta["backward"]
+    return is_cast and node.all_input_nodes[0].meta["val"].dtype in (torch.float16, torch.bfloat16)

@@ -51,7 +51,7 @@ class Variant:
     @cached_property
     def read_by_backward(self) -> set[Key]:
         graph = self.capture.graph
-        read = {value for node in graph.of_kind("op") if node.backward for value in node.inputs}
+        read = {value for node in self.sharding.strategies if node.backward for value in node.inputs}
         return {key_of(node) for node in graph.of_kind("parameter") if node.outputs[0] in read} - self.written
 
     @cached_property

@@ -57,6 +57,10 @@ class VariantMaker:
         graph, draws = captured.graph, same_draws_as.draws if same_draws_as else {}
         strategies = {node: draws[node.name] for node in graph.nodes if node.name in draws}
         planner = replace(planner, settled=replace(planner.settled, strategies=strategies))
+        if self.first_plan and planner.limit and not graph.of_kind("gradient"):
+            # The optimizer's state is still there while the model is evaluated.
+            left = planner.limit - self.first_plan.estimate.memory_bytes.get("optimizer state", 0)
+            planner = replace(planner, options=self.options.model_copy(update={"memory": left}))
         key = (graph.fingerprint, tuple(draws.values()))
         if key not in self.plans:
             self.plans[key], notice = self.control.on_first_rank(lambda: self._plan(planner))

@@ -33,6 +33,10 @@ class Usage:
     at_peak: dict[Cause, int]
 
     @property
+    def fullest(self) -> Node:
+        return max(self.by_node, key=self.by_node.__getitem__)
+
+    @property
     def peak(self) -> int:
         return max(self.by_node.values(), default=0)
 

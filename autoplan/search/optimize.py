@@ -47,8 +47,11 @@ class Outcome:
     """The best sharding found; if none fits, the smallest."""
 
     sharding: Sharding
+    # With all layers alike.
+    decision: Decision
     cost: float
     bound: float
+    peak: int
     fits: bool
     memory_was_short: bool
     # Why the search stopped short of a proof, if it did.
@@ -72,11 +75,13 @@ def least_state(space: Space) -> float:
     return sum(sizes.min() for sizes in MemoryRows(space).by_option(OPTIMIZER_STEP).values())
 
 
-def optimize(space: Space, limits: Limits, lookahead: int, wanted: float = math.inf) -> Outcome:
+def optimize(
+    space: Space, limits: Limits, lookahead: int, wanted: float = math.inf, start: Outcome | None = None
+) -> Outcome:
     """With `wanted`, it gives up as soon as it looks unlikely to cost less than that."""
-    search = _Search(space, limits, lookahead)
+    search = _Search(space, limits, lookahead, start)
     axes = [axis for axis, ranks in enumerate(space.machine.mesh) if ranks > 1]
-    if len(axes) > 1 or wanted < math.inf:
+    if start is None and (len(axes) > 1 or wanted < math.inf):
         search.sweep(axes)
     cut_short = "a faster plan"
     if search.best.score.cost < wanted * LATER_GAINS:
@@ -85,22 +90,29 @@ def optimize(space: Space, limits: Limits, lookahead: int, wanted: float = math.
         search.vary_layers()
         cut_short = search.prove(axes)
     best = search.overall
-    overshoot, cost = best.score
-    return Outcome(best.sharding, cost, min(search.bound, cost), overshoot == 0, bool(search.moments), cut_short)
+    (overshoot, cost), was_short = best.score, bool(search.moments)
+    bound = min(search.bound, cost) if search.bound < math.inf else least_compute(space)
+    return Outcome(
+        best.sharding, search.best.decision, cost, bound, best.usage.peak, overshoot == 0, was_short, cut_short
+    )
 
 
 class _Search:
-    def __init__(self, space: Space, limits: Limits, lookahead: int) -> None:
+    def __init__(self, space: Space, limits: Limits, lookahead: int, start: Outcome | None = None) -> None:
         self.space = space
         self.memory, self.deadline, self.gap = limits
         self.lookahead, self.hiding = lookahead, Hiding(space, lookahead > 0)
         self.rows = MemoryRows(space)
         self.moments: list[Node] = []
         self.bound = least_compute(space)
-        options = space.first_options()
-        first = Formulation(space, [[option] for option in options], self.hiding)
-        moves = [space.around.moves[flow.values[0]] for flow in space.flows] if space.around else None
-        self.best = self._judge(first, first.selection(options, moves))
+        if start is None:
+            options = space.first_options()
+            moves = [space.around.moves[flow.values[0]] for flow in space.flows] if space.around else None
+            first = Formulation(space, [[option] for option in options], self.hiding)
+            self.best = self._judge(first, first.selection(options, moves))
+        else:
+            self.best = self._candidate(start.decision, start.cost)
+            self.moments.append(self.best.usage.fullest)
         # The best with layers that differ, and the candidate that it came from.
         self.varied: Candidate | None = None
         self.varied_from: Candidate | None = None
@@ -124,7 +136,7 @@ class _Search:
         is_worthwhile = self.moments and space.is_folded and self.best.score.overshoot == 0
         if is_worthwhile and self.varied_from is not self.best and not self.is_proven:
             layered = Space(space.analysis, space.machine, space.demands, True, self.best.sharding)
-            limits = Limits(self.memory, max(self.deadline, time.monotonic() + GRACE), self.gap / 4)
+            limits = Limits(self.memory, max(self.deadline, time.monotonic() + GRACE / 4), self.gap / 4)
             search = _Search(layered, limits, self.lookahead)
             search.moments = list(self.moments)
             search._improve(range(len(space.machine.mesh)), prove=False)
@@ -201,7 +213,7 @@ class _Search:
         shifted = not is_whole
         for turn in range(MOST_MEMORY_ROUNDS):
             if latest.score.overshoot > 0:
-                peak = max(latest.usage.by_node, key=latest.usage.by_node.__getitem__)
+                peak = latest.usage.fullest
                 shifted |= peak in rows or turn > MOST_UNSHIFTED_ROUNDS
                 self.moments = list(dict.fromkeys([*self.moments, peak]))
             if part is None or reruns != bool(self.moments or self.space.forced):
@@ -211,7 +223,7 @@ class _Search:
             start = part.selection(self.best.decision.options, self.best.decision.moves)
             seconds = self.deadline - time.monotonic()
             if self.best.score.overshoot > 0:
-                seconds = max(seconds, GRACE)
+                seconds = max(seconds + GRACE, 1.0)
             problem = part.problem(list(rows.values()))
             solution = solver.solve(
                 problem, start, seconds, self.gap, prove, self.varied.score.cost if self.varied else math.inf
@@ -221,7 +233,7 @@ class _Search:
             self.best = min(self.best, latest, key=lambda candidate: candidate.score)
             if not shifted:
                 self.bound = max(self.bound, solution.bound)
-            is_late = self.best.score.overshoot == 0 and time.monotonic() > self.deadline
+            is_late = time.monotonic() > self.deadline + GRACE * (self.best.score.overshoot > 0)
             # Another round helps only if the rows missed something, and far from the limit only if they missed much.
             unforeseen = latest.score.overshoot - solution.score.overshoot
             if self.is_proven or is_late or unforeseen <= 0.05 * solution.score.overshoot:
@@ -238,8 +250,9 @@ class _Search:
                 rows[moment] = replace(row, limit=min(row.limit, self.memory - (missed if shifted else min(missed, 0))))
 
     def _judge(self, part: Formulation, selection: solver.Selection) -> Candidate:
-        decision = part.decision(selection)
+        return self._candidate(part.decision(selection), solver.evaluate(part.problem(), selection).cost)
+
+    def _candidate(self, decision: Decision, cost: float) -> Candidate:
         sharding = decision.sharding(self.space, self.lookahead)
         usage = walk(self.space.graph, program_order(self.space.graph, sharding), self.space.machine)
-        score = solver.Score(max(usage.peak - self.memory, 0), solver.evaluate(part.problem(), selection).cost)
-        return Candidate(decision, sharding, usage, score)
+        return Candidate(decision, sharding, usage, solver.Score(max(usage.peak - self.memory, 0), cost))

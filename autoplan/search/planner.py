@@ -17,7 +17,7 @@ from autoplan.schedule import Sharding
 from autoplan.search import saved
 from autoplan.search.costs import Machine, Optimizer
 from autoplan.search.estimate import collectives, estimate, replicated_ops
-from autoplan.search.optimize import Limits, Outcome, least_compute, least_state, optimize
+from autoplan.search.optimize import GRACE, Limits, Outcome, least_compute, least_state, optimize
 from autoplan.search.recipes import RECIPES, follow_recipe
 from autoplan.search.space import Analysis, Demands, Space
 from cost_models import Cluster, axis_groups, format_bytes
@@ -63,36 +63,47 @@ class Planner:
         """The best plan that fits or, if there is none, the smallest."""
         limits = Limits(self.limit or math.inf, time.monotonic() + self.options.time_limit, self.options.gap)
         space = self._space()
-        plan, outcome = self._solve(space, limits)
-        floor = 0.0 if outcome.memory_was_short else outcome.bound
-        if self.options.strategy != "auto":
+        outcome = self._fitting(space, limits)
+        plan = self._plan(outcome.sharding, self._report(space, outcome.cost, outcome.bound, outcome.cut_short))
+        if self.options.strategy != "auto" or not plan.fits:
             return plan
         # The ILP's overlap and memory are linear. Where that may have misled it, a recipe could be faster.
+        floor = 0.0 if outcome.memory_was_short else outcome.bound
         for name, recipe in RECIPES.items():
             wanted = plan.estimate.step_time_s * (1 - max(limits.gap, 1e-6))
-            if time.monotonic() > limits.deadline or not plan.fits or wanted <= floor:
+            if time.monotonic() > limits.deadline or wanted <= floor:
                 break
-            if recipe.applies_to(self.target.mesh.shape) and least_compute(rival := self._space(name)) < wanted:
-                found, _ = self._solve(rival, limits, wanted)
-                if found.fits and found.estimate.step_time_s < wanted:
-                    cost, bound = found.solver.objective_s, plan.solver.bound_s
-                    why = plan.solver.stopped_by or f"the {name} recipe, which beat the ILP's optimum"
-                    plan = found.model_copy(update={"solver": self._report(space, cost, bound, why)})
+            rival = self._space(name) if recipe.applies_to(self.target.mesh.shape) else None
+            if rival and least_compute(rival) < wanted and least_state(rival) <= limits.memory:
+                found = optimize(rival, limits, self._lookaheads[0], wanted)
+                bound = outcome.bound if outcome.bound <= found.cost else least_compute(space)
+                why = outcome.cut_short or f"the {name} recipe, which beat the ILP's optimum"
+                other = self._plan(found.sharding, self._report(space, found.cost, bound, why))
+                plan = other if other.fits and other.estimate.step_time_s < wanted else plan
         return plan
 
-    def _solve(self, space: Space, limits: Limits, wanted: float = math.inf) -> tuple[Plan, Outcome]:
-        """With `wanted`, the plan is of use only if it is faster than that."""
-        lookaheads = [usual_lookahead(self.graph)] * self.target.cluster.collectives.overlaps + [0]
-        # Overlap takes memory, so it is given up before a plan is refused.
-        if least_state(space) > limits.memory:
-            lookaheads = [0]
-        for lookahead in lookaheads if wanted == math.inf else lookaheads[:1]:
-            outcome = optimize(space, limits, lookahead, wanted)
+    def could_fit(self) -> bool:
+        """False if weights, gradients and optimizer state alone are too much."""
+        return least_state(self._space()) <= (self.limit or math.inf)
+
+    @property
+    def _lookaheads(self) -> list[int]:
+        """Overlap takes memory, so it is given up before a plan is refused."""
+        return [usual_lookahead(self.graph)] * self.target.cluster.collectives.overlaps + [0]
+
+    def _fitting(self, space: Space, limits: Limits) -> Outcome:
+        state, bound = least_state(space), math.inf
+        for lookahead in self._lookaheads if state <= limits.memory else ():
+            outcome = optimize(space, limits, lookahead)
             if outcome.fits:
-                break
-        return self._plan(
-            outcome.sharding, self._report(space, outcome.cost, outcome.bound, outcome.cut_short)
-        ), outcome
+                why = outcome.cut_short or "giving up overlap to fit"
+                return outcome if bound >= outcome.bound else replace(outcome, bound=bound, cut_short=why)
+            bound = min(bound, outcome.bound)
+        # This search does not depend on the limit, so the figure in a refusal is one that does fit when asked for.
+        smallest = optimize(space, Limits(max(state / 2, 1), time.monotonic() + GRACE, 0.005), 0)
+        if smallest.peak <= limits.memory:
+            smallest = optimize(space, limits._replace(deadline=time.monotonic() + GRACE), 0, start=smallest)
+        return replace(smallest, bound=least_compute(space), cut_short="the memory limit")
 
     def _report(self, space: Space, cost: float, bound: float, stopped_by: str) -> SolverReport:
         gap = solver.relative_gap(cost, bound)
@@ -110,6 +121,9 @@ class Planner:
         """A saved plan, checked and costed again. Raises InputError, with the reason, if it does not apply."""
         if plan.mesh.shape != self.target.mesh.shape:
             raise InputError(f"it is for a mesh of {plan.mesh.shape}, not {self.target.mesh.shape}")
+        for name in ("strategy", "recompute"):
+            if getattr(self.options, name) not in ("auto", made := getattr(plan.settings, name)):
+                raise InputError(f"it was made with {name}={made!r}")
         if plan.program.fingerprint != self.graph.fingerprint:
             raise InputError("it is for other input shapes, another mode, or another version of the model")
         sharding = saved.decode(self.graph, plan.program, plan.mesh.shape)
@@ -181,7 +195,7 @@ class Planner:
         causes = sorted(found.memory_bytes.items(), key=lambda cause: -cause[1])
         lines += [f"  {cause:<22}{format_bytes(size):>12}" for cause, size in causes]
         devices = math.ceil(math.prod(self.target.mesh.shape) * found.peak_memory_bytes / (self.limit or 1))
-        remedies = [f"more devices ({devices} or more)", "a higher `memory`"]
+        remedies = [f"more devices (at least {devices})", "a higher `memory`"]
         if causes[0][0] == "activations":
             remedies[1:1] = ["a smaller batch"] + ['recompute="auto"'] * (self.options.recompute != "auto")
         if self.options.pins:

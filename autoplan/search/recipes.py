@@ -76,8 +76,10 @@ def recipe_moves(space: Space, flow: Flow, moves: tuple[Move, ...]) -> tuple[Mov
         return tuple(move for move in moves if move.kind != "keep" or move in split or not split)
     if value in space.graph.weights and flow.may_keep:
         return tuple(m for m in moves if not (m.kind == "all_gather" and m.source.backward and m.axis in axes))
-    if value in space.graph.weight_gradients and stage == 1:
-        return tuple(move for move in moves if not (move.kind == "reduce_scatter" and move.axis in axes))
+    if value in space.graph.weight_gradients:
+        scattered = {move.axis for move in moves if move.kind == "reduce_scatter"}.intersection(axes)
+        other = "reduce_scatter" if stage == 1 else "all_reduce"
+        return tuple(move for move in moves if not (move.kind == other and move.axis in scattered))
     return moves
 
 

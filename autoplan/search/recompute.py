@@ -16,6 +16,8 @@ from autoplan.search.repeats import Run
 
 # The length of a segment where no block repeats.
 SEGMENT_OPS = 48
+# A longer block is cut as if it did not repeat.
+LONGEST_SEGMENT = 160
 
 
 class Recomputation:
@@ -55,7 +57,10 @@ class Recomputation:
         for value, (made, used) in self.spans.items():
             crossing[made:used] += value.nbytes()
         cuts, at = [], 0
-        for start, period, end in [*self.runs, Run(len(self.ops), 0, 0)]:
+        for start, period, end in [
+            *(run for run in self.runs if run.period <= LONGEST_SEGMENT),
+            Run(len(self.ops), 0, 0),
+        ]:
             for low in range(at + SEGMENT_OPS // 2, start - SEGMENT_OPS // 2, SEGMENT_OPS):
                 cuts.append(low + int(np.argmin(crossing[low : min(low + SEGMENT_OPS, start)])))
             if period:
