@@ -113,6 +113,14 @@ def module_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [hook for table in tables for hook in table.values()]
 
 
+def own_hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
+    return {
+        name: table
+        for name, table in vars(module).items()
+        if name.startswith(("_forward_", "_backward_")) and isinstance(table, dict)
+    }
+
+
 def global_hook_tables() -> list[dict[int, Any]]:
     kinds = ("forward_pre", "forward", "backward_pre", "backward")
     return [getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]

@@ -42,7 +42,7 @@ def trace(folder: str) -> None:
         ids = torch.zeros(BATCH, LENGTH, dtype=torch.long)
 
     def step(state: dict[str, torch.Tensor], ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        loss = torch.func.functional_call(model, state, (ids,), {"labels": ids}).loss
+        loss = torch.func.functional_call(model, state, (ids,), {"labels": ids, "use_cache": False}).loss
         return torch.autograd.grad(loss, [tensor for tensor in state.values() if tensor.requires_grad])
 
     make_fx(step, tracing_mode="fake")(dict(model.named_parameters()) | dict(model.named_buffers()), ids)

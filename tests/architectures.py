@@ -90,6 +90,14 @@ def captioned_images(step, ids, padding):
     return {"pixel_values": images(), "return_loss": True}
 
 
+def in_float64(case):
+    def batch(step):
+        args, kwargs = case.batch(step)
+        return args, {name: x.double() if x.is_floating_point() else x for name, x in kwargs.items()}
+
+    return Architecture(case.family, lambda: case.build().double(), batch, case.loss)
+
+
 def images():
     return torch.randn(BATCH, 3, IMAGE_SIZE, IMAGE_SIZE)
 
@@ -219,7 +227,8 @@ HUGGING_FACE = {
     ),
     "convnext": vision("ConvNextForImageClassification", STAGES, num_stages=2, layer_scale_init_value=0.5),
     "resnet": vision("ResNetForImageClassification", STAGES, embedding_size=16),
-    "mobilenet_v2": vision("MobileNetV2ForImageClassification", depth_multiplier=0.25, output_stride=8),
+    # Over its 52 batch norms, float32 rounding moves some activations across the kinks of ReLU6.
+    "mobilenet_v2": in_float64(vision("MobileNetV2ForImageClassification", depth_multiplier=0.25, output_stride=8)),
     "segformer": vision(
         "SegformerForSemanticSegmentation",
         STAGES,

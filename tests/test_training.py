@@ -320,3 +320,9 @@ def test_a_random_plan_gives_the_same_numbers(name, seed, monkeypatch):
         "all_to_all",
         "reduce_scatter",
     }
+
+
+@ranks(2)
+def test_hidden_states_that_hugging_face_collects_with_hooks_come_once_each(mesh):
+    batch = ((torch.randint(0, 301, (2, 8)),), {"output_hidden_states": True})
+    assert_trains_alike(tiny_llama(), mesh, [batch] * 3, lambda out: out.hidden_states[1].square().mean())

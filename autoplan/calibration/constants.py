@@ -26,7 +26,9 @@ def gpu_start(name: str, memory: int, multiprocessors: int, per_node: int) -> Cl
     reserve = min(2 * 2**30 + memory // 20, memory // 4)
     device = {"memory": memory >> 20 << 20, "reserve": reserve >> 20 << 20, "multiprocessors": multiprocessors}
     preset = load_cluster(preset_for_device(name) or "a100")
-    return with_overrides(preset, {"devices_per_node": per_node, "device": device})
+    # The attention that is timed is torch's own, which is also the one that training runs.
+    kernels = {"sustained_attention_share": 1}
+    return with_overrides(preset, {"devices_per_node": per_node, "device": device, "kernels": kernels})
 
 
 def fit_kernels(cluster: Cluster, timings: Sequence[Timing], main_dtype: str, has_data_sheet: bool) -> Cluster:

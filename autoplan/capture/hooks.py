@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from autoplan.errors import CaptureError
-from autoplan.torch_private import global_hook_tables, module_hooks
+from autoplan.torch_private import global_hook_tables, module_hooks, own_hook_tables
 
 # These libraries' hooks only compute, so tracing them once is the same as running them on each step.
 _TRACEABLE = ("torch.nn.utils.", "transformers.")
@@ -21,6 +21,12 @@ def _home(hook: Any) -> str:
 
 def foreign_hooks(module: nn.Module) -> list[Any]:
     return [hook for hook in module_hooks(module) if not _home(hook).startswith("autoplan.")]
+
+
+def hook_tables(model: nn.Module) -> dict[str, Any]:
+    """Forward may add hooks and note in an attribute that it has. The two must be undone, and redone, together."""
+    modules = model.named_modules()
+    return {f"{name}.<{key}>": table for name, module in modules for key, table in own_hook_tables(module).items()}
 
 
 def refuse_hooks(model: nn.Module) -> None:

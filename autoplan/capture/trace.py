@@ -13,7 +13,7 @@ import torch
 from torch import fx, nn
 
 from autoplan.capture.guards import Guards
-from autoplan.capture.hooks import refuse_hooks, without_global_hooks
+from autoplan.capture.hooks import hook_tables, refuse_hooks, without_global_hooks
 from autoplan.capture.joint import Exit, build_graph
 from autoplan.capture.module_state import Place, Snapshot, argument_tables, read_state, stand_ins
 from autoplan.capture.neutral import NeutralOps
@@ -43,6 +43,10 @@ class Capture:
     backward_of: frozenset[str]
     # The outcome assumed for each of the graph's checks on activations.
     assumed: tuple[bool, ...]
+
+    @cached_property
+    def assigns(self) -> bool:
+        return self.assignments != flatten({ASSIGNED[:-1]: {}})[1]
 
     @cached_property
     def is_random(self) -> bool:
@@ -104,6 +108,7 @@ def _capture_some_branch(model: nn.Module, forward: Callable[..., Any], call: Ca
 
 def _trace(recorder: Recorder, model: nn.Module, forward: Callable[..., Any], call: Call, request: Request) -> Capture:
     state = read_state(model)
+    state.tables |= hook_tables(model)
     traced = {
         id(tensor): weight(recorder, name, tensor, request.precision) for name, tensor in state.parameters.items()
     }

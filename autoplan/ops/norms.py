@@ -55,4 +55,5 @@ def log_normalize(x: Tensor, largest: Tensor, total: Tensor) -> Tensor:
 
 
 def log_softmax_grad(grad: Tensor, out: Tensor, grad_total: Tensor) -> Tensor:
-    return out.to(grad_total.dtype).exp().mul_(-grad_total).add_(grad).to(grad.dtype)
+    softmax = out.to(grad_total.dtype).exp()
+    return torch.addcmul(grad, softmax, grad_total, value=-1, out=softmax).to(grad.dtype)

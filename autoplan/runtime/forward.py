@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autoplan.capture import Call, Request, positional_names
+from autoplan.capture.hooks import hook_tables
 from autoplan.capture.module_state import (
     ModuleState,
     Snapshot,
@@ -74,9 +75,12 @@ class ParallelForward:
         _refuse_shared_writes(call, run.variant)
         autocast = torch.is_autocast_enabled(self._device), torch.get_autocast_dtype(self._device)
         may_replay = len(run.variant.capture.differentiable) > 1 or not run.variant.capture.backward_of
+        if run.variant.capture.assigns:
+            state.tables |= hook_tables(self.model)
         then = Snapshot(state.tables) if may_replay and run.variant.capture.differentiable else None
         outputs = run.commit(functools.partial(self._replay, call, then, autocast))
-        if changes := unflatten(run.variant.capture.assignments, outputs)["self"]:
+        if run.variant.capture.assigns:
+            changes = unflatten(run.variant.capture.assignments, outputs)["self"]
             assign(state.tables | argument_tables(args, kwargs), changes)
         return unflatten(run.variant.capture.outputs, outputs)
 

@@ -22,7 +22,7 @@ _LOOKUPS = (ops.embedding, ops.pick, aten.index.Tensor, aten.index_select.defaul
 # One by one, each of an optimizer's ops goes through DTensor's dispatch, which costs several plain launches.
 _LAUNCHES_PER_PASS = 4
 # These are several eager kernels each, and so go over their operands this many times.
-_PASSES = {ops.sum_exp: 5, ops.log_normalize: 2, ops.log_softmax_grad: 3}
+_PASSES = {ops.sum_exp: 5, ops.log_normalize: 2, ops.log_softmax_grad: 2}
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,7 @@ class Formulation:
             ends.update(state for move in self.space.around.moves[flow.values[0]] for state in move)
         phases = tuple(sorted({state.backward for state in ends}))
         moves = moves_among(frozenset(state.layout for state in ends), self.space.machine.mesh, phases, flow.may_keep)
-        return recipe_moves(self.space, flow, moves) if self.space.demands.zero_stage else moves
+        return recipe_moves(self.space, flow, moves) if self.space.demands.factors else moves
 
 
 def _network(moves: Sequence[Move], costs: Sequence[float], sources: list[Ends], sinks: list[Ends]) -> solver.Network:

@@ -57,19 +57,28 @@ def follow_recipe(name: str, analysis: Analysis, mesh: Shape, demands: Demands) 
     sharded = recipe.sharded_axes(mesh)
     factors: dict[Node, Wanted] = {}
     for node in analysis.graph.of_kind("op", "parameter", "input"):
+        wanted: list[frozenset[str] | None]
         if node.kind == "parameter":
             wanted = [frozenset(["d0"] * (axis in sharded)) for axis in range(len(mesh))]
-        elif node.target is aten._to_copy.default and node.inputs[0] in analysis.graph.weights:
-            continue
+        elif _passes_weights_on(analysis, node):
+            wanted = [None if axis in sharded else frozenset() for axis in range(len(mesh))]
         else:
             wanted = [analysis.dimensions.batch_factors(node)] * len(mesh)
         factors[node] = (*wanted[:-1], tensor_factors.get(node) if recipe.tensor_parallel else wanted[-1])
     return replace(demands, factors=factors, sharded_axes=sharded, zero_stage=recipe.zero_stage)
 
 
+def _passes_weights_on(analysis: Analysis, node: Node) -> bool:
+    """Whether a node only casts a weight, or adds up or rearranges the terms of its gradient."""
+    is_cast = node.target is aten._to_copy.default and node.inputs[0] in analysis.graph.weights
+    return is_cast or not analysis.graph.weight_gradients.isdisjoint(node.inputs)
+
+
 def recipe_moves(space: Space, flow: Flow, moves: tuple[Move, ...]) -> tuple[Move, ...]:
-    """The moves that a ZeRO stage allows a flow."""
+    """The moves that a recipe allows a flow."""
     stage, value = space.demands.zero_stage, flow.values[0]
+    if value in space.graph.weights or value in space.graph.weight_gradients:
+        moves = tuple(move for move in moves if move.kind != "all_to_all")
     axes = [axis for axis in space.demands.sharded_axes if space.machine.mesh[axis] > 1]
     if value in space.graph.weights and stage == 3:
         split = {move for move in moves if move.kind == "keep" and all(move.source.layout[a] != R for a in axes)}
