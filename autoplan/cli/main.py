@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import sys
@@ -149,6 +150,9 @@ def _planner(model: str, mesh: str | None, batch: int | None, seq: int | None, o
 
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"Note: {printable(str(message))}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A module's name may not exist in the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except Error as error:
