@@ -26,7 +26,10 @@ def _is_users(path: str) -> bool:
 
 def current_line() -> str:
     """The innermost line of the model that is running, or "" if it is all torch's."""
-    frame: FrameType | None = sys._getframe(1)
+    return _line_above(sys._getframe(1))
+
+
+def _line_above(frame: FrameType | None) -> str:
     while frame is not None and frame.f_code is not run_model.__code__:
         if _is_users(frame.f_code.co_filename):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
@@ -55,16 +58,18 @@ def python_random_state() -> Any:
 
 def first_line_drawing(run: Callable[[], Any]) -> str:
     """Step through `run` to the first line of the user's that draws from Python's or NumPy's generator."""
-    before, lines = python_random_state(), [""]
-    previous = sys.gettrace()
+    before, previous = python_random_state(), sys.gettrace()
+    # By frame, since a finalizer or a collector's callback may run between a line and its draw.
+    last_lines: dict[int, str] = {}
+    found = ""
 
     def step(frame: FrameType, event: str, _: Any) -> Any:
-        if not _is_users(frame.f_code.co_filename):
+        nonlocal found
+        if found or not _is_users(frame.f_code.co_filename):
             return None
         if python_random_state() != before:
-            sys.settrace(None)
-        else:
-            lines.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+            found = _line_above(frame.f_back) if event == "call" else last_lines[id(frame)]
+        last_lines[id(frame)] = f"{frame.f_code.co_filename}:{frame.f_lineno}"
         return step
 
     sys.settrace(step)
@@ -72,4 +77,4 @@ def first_line_drawing(run: Callable[[], Any]) -> str:
         run()
     finally:
         sys.settrace(previous)
-    return lines[-1]
+    return found or "Forward"
