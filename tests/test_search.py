@@ -140,6 +140,7 @@ def llama():
     return load_job("llama3-8b", 32, 2048, weights=False)
 
 
+@pytest.mark.slow
 def test_recipes_are_as_experts_write_them_and_never_beat_the_search(llama):
     plans = compare_with_recipes(
         planner_for(llama.model, (4, 8), llama.args, llama.kwargs, Options.of({"cluster": "h100"}))
@@ -160,7 +161,7 @@ def test_recipes_are_as_experts_write_them_and_never_beat_the_search(llama):
     assert all(plans["auto"].estimate.step_time_s <= plan.estimate.step_time_s for plan in plans.values() if plan.fits)
 
 
-@pytest.mark.parametrize("limit", [20, 16])
+@pytest.mark.parametrize("limit", [20, pytest.param(12, marks=pytest.mark.slow)])
 def test_a_limit_on_a_large_model_holds(llama, limit):
     plan = autoplan.make_plan(llama.model, (32,), llama.args, llama.kwargs, cluster="h100", memory=limit * GIB)
     assert 0.7 * limit * GIB < plan.estimate.peak_memory_bytes <= limit * GIB
@@ -179,7 +180,7 @@ def test_repeats_are_found_from_the_sequence_alone():
     assert find_runs(block) == []
 
 
-@pytest.mark.parametrize("mesh", [(2,), (2, 2)])
+@pytest.mark.parametrize("mesh", [(2,), pytest.param((2, 2), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("recompute", ["auto", "selective"])
 def test_every_limit_from_the_least_on_fits(mesh, recompute):
     model = Net(lambda m, ids: F.cross_entropy(m.e(ids).tanh() @ m.e.weight.T, ids), e=nn.Embedding(12, 8))

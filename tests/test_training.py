@@ -131,7 +131,7 @@ def test_tied_and_frozen_parameters_and_inputs_that_need_gradients(mesh):
     assert_same(train(twin, batches), train(model, batches))
 
 
-@pytest.mark.parametrize("shape", [(3,), (2, 2), (2, 2, 2)])
+@pytest.mark.parametrize("shape", [(3,), (2, 2), pytest.param((2, 2, 2), marks=pytest.mark.slow)])
 def test_new_shapes_and_modes_keep_the_parameters_where_they_are(shape):
     def body(mesh):
         model = nn.Sequential(nn.Linear(8, 12), nn.BatchNorm1d(12), nn.Tanh(), nn.Linear(12, 5))
@@ -296,7 +296,7 @@ def test_step_scales_the_gradient_and_not_the_loss(mesh):
 @pytest.mark.parametrize(
     ("name", "seed"),
     [
-        pytest.param(name, seed, marks=[pytest.mark.slow] * (seed > 0))
+        pytest.param(name, seed, marks=[pytest.mark.slow] * (seed > 0 or name in ("resnet", "diffusion_unet")))
         for name in ("llama", "gpt2", "bert", "resnet", "diffusion_unet")
         for seed in range(4)
     ],

@@ -81,7 +81,7 @@ def optimize(
     """With `wanted`, it gives up as soon as it looks unlikely to cost less than that."""
     search = _Search(space, limits, lookahead, start)
     axes = [axis for axis, ranks in enumerate(space.machine.mesh) if ranks > 1]
-    if start is None and (len(axes) > 1 or wanted < math.inf):
+    if start is None and (len(axes) > 1 or space.demands.factors):
         search.sweep(axes)
     cut_short = "a faster plan"
     if search.best.score.cost < wanted * LATER_GAINS:
@@ -147,7 +147,9 @@ class _Search:
         for axis in axes:
             part = self._formulation([axis], reruns=bool(self.space.forced))
             start = part.selection(self.best.decision.options, self.best.decision.moves)
-            self.best = self._judge(part, solver.solve(part.problem(), start, gap=self.gap, prove=False).selection)
+            # A recipe should look as it is known, not merely cost about the same.
+            gap = self.gap / 100 if self.space.demands.factors else self.gap
+            self.best = self._judge(part, solver.solve(part.problem(), start, gap=gap, prove=False).selection)
 
     def descend(self, axes: list[int]) -> None:
         settled = int(self.best.score.overshoot == 0)
