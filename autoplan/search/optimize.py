@@ -81,7 +81,7 @@ def optimize(
     """With `wanted`, it gives up as soon as it looks unlikely to cost less than that."""
     search = _Search(space, limits, lookahead, start)
     axes = [axis for axis, ranks in enumerate(space.machine.mesh) if ranks > 1]
-    if start is None and (len(axes) > 1 or space.demands.factors):
+    if start is None:
         search.sweep(axes)
     cut_short = "a faster plan"
     if search.best.score.cost < wanted * LATER_GAINS:
@@ -149,7 +149,10 @@ class _Search:
             start = part.selection(self.best.decision.options, self.best.decision.moves)
             # A recipe should look as it is known, not merely cost about the same.
             gap = self.gap / 100 if self.space.demands.factors else self.gap
-            self.best = self._judge(part, solver.solve(part.problem(), start, gap=gap, prove=False).selection)
+            solution = solver.solve(part.problem(), start, gap=gap, prove=False)
+            self.best = self._judge(part, solution.selection)
+            if len(axes) == 1:
+                self.bound = max(self.bound, solution.bound)
 
     def descend(self, axes: list[int]) -> None:
         settled = int(self.best.score.overshoot == 0)
