@@ -120,7 +120,7 @@ def _search(work: Work, layers: int, cluster: Cluster) -> tuple[Graph, Sharding,
     settings = {"cluster": cluster, "precision": "bf16", "memory": _NO_MEMORY_LIMIT, "time_limit": time_limit}
     options = Options.of(settings | {"strategy": work.recipe, "recompute": work.recompute})
     planner = planner_for(model, work.mesh, (ids, ids), None, options)
-    return planner.graph, saved.decode(planner.graph, planner.search().program, work.mesh), planner._machine()
+    return planner.graph, saved.decode(planner.graph, planner.search().program, work.mesh), planner.machine()
 
 
 def _extrapolated(figures: Sequence[float], layers: int) -> float:

@@ -62,9 +62,9 @@ class Planner:
     def search_nearest(self) -> Plan:
         """The best plan that fits or, if there is none, the smallest."""
         limits = Limits(self.limit or math.inf, time.monotonic() + self.options.time_limit, self.options.gap)
-        space = self._space()
+        space = self.space()
         outcome = self._fitting(space, limits)
-        plan = self._plan(outcome.sharding, self._report(space, outcome.cost, outcome.bound, outcome.cut_short))
+        plan = self.plan_of(outcome.sharding, self._report(space, outcome.cost, outcome.bound, outcome.cut_short))
         if self.options.strategy != "auto" or not plan.fits:
             return plan
         # The ILP's overlap and memory are linear. Where that may have misled it, a recipe could be faster.
@@ -73,18 +73,18 @@ class Planner:
             wanted = plan.estimate.step_time_s * (1 - max(limits.gap, 1e-6))
             if time.monotonic() > limits.deadline or wanted <= floor:
                 break
-            rival = self._space(name) if recipe.applies_to(self.target.mesh.shape) else None
+            rival = self.space(name) if recipe.applies_to(self.target.mesh.shape) else None
             if rival and least_compute(rival) < wanted and least_state(rival) <= limits.memory:
                 found = optimize(rival, limits, self._lookaheads[0], wanted)
                 bound = outcome.bound if outcome.bound <= found.cost else least_compute(space)
                 why = outcome.cut_short or f"the {name} recipe, which beat the ILP's optimum"
-                other = self._plan(found.sharding, self._report(space, found.cost, bound, why))
+                other = self.plan_of(found.sharding, self._report(space, found.cost, bound, why))
                 plan = other if other.fits and other.estimate.step_time_s < wanted else plan
         return plan
 
     def could_fit(self) -> bool:
         """False if weights, gradients and optimizer state alone are too much."""
-        return least_state(self._space()) <= (self.limit or math.inf)
+        return least_state(self.space()) <= (self.limit or math.inf)
 
     @property
     def _lookaheads(self) -> list[int]:
@@ -127,8 +127,8 @@ class Planner:
         if plan.program.fingerprint != self.graph.fingerprint:
             raise InputError("it is for other input shapes, another mode, or another version of the model")
         sharding = saved.decode(self.graph, plan.program, plan.mesh.shape)
-        saved.check(self._space(fold=False), sharding)
-        adopted = self._plan(sharding, plan.solver)
+        saved.check(self.space(fold=False), sharding)
+        adopted = self.plan_of(sharding, plan.solver)
         if adopted.parameters != plan.parameters:
             raise InputError("its parameters' layouts were edited")
         if not adopted.fits:
@@ -146,22 +146,22 @@ class Planner:
         )
         return adopted.model_copy(update={"solver": unproven})
 
-    def _machine(self) -> Machine:
+    def machine(self) -> Machine:
         name, shape = self.options.optimizer, self.target.mesh.shape
         optimizer = _OPTIMIZERS[name] if isinstance(name, str) else Optimizer(bytes_per_element=name)
         return Machine(
             self.target.cluster, shape, axis_groups(self.target.cluster, shape, self.target.ranks), optimizer
         )
 
-    def _space(self, strategy: str | None = None, fold: bool = True) -> Space:
+    def space(self, strategy: str | None = None, fold: bool = True) -> Space:
         strategy, demands = strategy or self.options.strategy, replace(self.settled, recompute=self.options.recompute)
         if strategy != "auto":
             demands = follow_recipe(strategy, self.analysis, self.target.mesh.shape, demands)
         fold &= self.options.gap > 0 or len(self.graph.nodes) > LARGEST_UNFOLDED
-        return Space(self.analysis, self._machine(), demands, fold)
+        return Space(self.analysis, self.machine(), demands, fold)
 
-    def _plan(self, sharding: Sharding, report: SolverReport) -> Plan:
-        machine, steps = self._machine(), program_order(self.graph, sharding)
+    def plan_of(self, sharding: Sharding, report: SolverReport) -> Plan:
+        machine, steps = self.machine(), program_order(self.graph, sharding)
 
         def layouts(nodes: list[Node]) -> dict[str, list[str]]:
             return {
