@@ -56,6 +56,7 @@ class _Writer:
         self.graph = fx.Graph()
         self.groups, self.seed, self.given = map(self.graph.placeholder, ("groups", "seed", "tensors"))
         self.held: dict[Held, fx.Node] = {}
+        self.step: Step | None = None
 
     def write(self, steps: Sequence[Step], restored: Sequence[Held], saved: Sequence[Held]) -> Phase:
         sources = [step for step in steps if not step.move and not step.inputs and step.node.kind != "op"]
@@ -64,6 +65,7 @@ class _Writer:
             self.held[held] = self._call(operator.getitem, (self.given, index), name=held.value.name)
         self.graph.call_method("clear", (self.given,))
         for step in steps:
+            self.step = step
             if step.move and step.part != "wait":
                 function, args = bind_move(step.move, step.inputs[0].value.shape, self.sharding.mesh, self.coordinate)
                 group = self._call(operator.getitem, (self.groups, step.move.axis), name="group")
@@ -102,4 +104,7 @@ class _Writer:
         ]
 
     def _call(self, target: Any, args: tuple[Any, ...], kwargs: Any = None, name: str | None = None) -> fx.Node:
-        return self.graph.call_function(target, args, kwargs, name=name)
+        made = self.graph.call_function(target, args, kwargs, name=name)
+        # For the comments of a printed program.
+        made.meta["step"] = self.step
+        return made

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 import torch
 
@@ -18,10 +19,22 @@ from autoplan.search.space import Analysis
 from cost_models import Streaming, kernel_time
 
 
-def step_times(graph: Graph, sharding: Sharding, steps: list[Step], machine: Machine) -> tuple[dict[str, float], float]:
+class Span(NamedTuple):
+    """When a step keeps the device busy, by cause, or else when its collective is on the "link"."""
+
+    step: int
+    cause: str
+    start: float
+    seconds: float
+
+
+def step_times(
+    graph: Graph, sharding: Sharding, steps: list[Step], machine: Machine, spans: list[Span] | None = None
+) -> tuple[dict[str, float], float]:
     """The device's time by cause, and the host's time to issue it all.
 
     Walks the program with one clock for the device and one for each link, so only real overlap counts.
+    `spans`, if given, is filled with what happens when.
     """
     seconds = dict.fromkeys(("compute", "recompute", "communication", "optimizer"), 0.0)
     reruns = set(graph.reruns.values())
@@ -35,6 +48,8 @@ def step_times(graph: Graph, sharding: Sharding, steps: list[Step], machine: Mac
                 time = min(time, kernel_time(machine.cluster, Streaming(traffic[index]))) if traffic[index] else 0.0
             launches += time > 0 and cause != "optimizer"
             seconds[cause] += time
+            if spans is not None:
+                spans.append(Span(index, cause, clock, time))
             clock += 0.0 if cause == "optimizer" else time
             continue
         began, target = clock, (inputs + outputs)[-1]
@@ -45,10 +60,15 @@ def step_times(graph: Graph, sharding: Sharding, steps: list[Step], machine: Mac
             if sending:
                 link = machine.link(move)
                 arrival[target] = link_free[link] = max(clock, link_free[link]) + sending
+                if spans is not None:
+                    spans.append(Span(index, "link", link_free[link] - sending, sending))
                 clock += machine.cluster.collectives.contention * sending
         if part != "start":
             clock = max(clock, arrival[target])
-        seconds["compute" if move.kind == "slice" else "communication"] += clock - began
+        cause = "compute" if move.kind == "slice" else "communication"
+        seconds[cause] += clock - began
+        if spans is not None:
+            spans.append(Span(index, cause, began, clock - began))
     return seconds, launches * machine.cluster.kernels.host_time
 
 
