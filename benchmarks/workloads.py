@@ -102,3 +102,8 @@ FOR_TIME: dict[str, Callable[[], Workload]] = {
     "MLP 1,024, batch 32": partial(mlp, 1024, 32),
     "MLP 512, batch 4,096": partial(mlp, 512, 4096),
 }
+FOR_SPEED: dict[str, Callable[[], Workload]] = {
+    **FOR_TIME,
+    "HF BERT 256, 8 x 128": partial(bert, 256, 8, 128),
+    "ConvNet 32, batch 32": partial(convnet, 32, 32),
+}

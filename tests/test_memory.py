@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import autoplan
+from autoplan.benchmarking.live_bytes import track_step
 from autoplan.models import load_job
-from benchmarks.live_bytes import track_step
 from cost_models import load_cluster, with_overrides
 from tests.architectures import ARCHITECTURES
 from tests.ranks import on_mesh

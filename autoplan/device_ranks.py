@@ -1,39 +1,44 @@
-"""Starts local ranks for a calibration, or joins those that torchrun started."""
+"""Starts one local rank for each device, or joins those that torchrun started."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from autoplan.calibration.measurement import calibrate_rank
-from autoplan.calibration.operands import SCALES
-from autoplan.calibration.result import Calibration
 from autoplan.errors import InputError
 from autoplan.launch import TIMEOUT, run_ranks
 
+T = TypeVar("T")
+DEVICE_TYPES = ("cpu", "cuda")
 
-def calibrate(nproc: int | None = None, device: str | None = None) -> Calibration | None:
-    """Under torchrun, every rank makes this call and all but rank 0 get None."""
+
+def run_on_devices(nproc: int | None, device: str | None, function: Callable[..., T], *args: Any) -> T | None:
+    """Rank 0's result of `function(device_type, ranks_per_node, *args)`. The default process group is gloo.
+
+    Under torchrun, every rank makes this call and all but rank 0 get None.
+    """
     device_type = ("cuda" if torch.cuda.is_available() else "cpu") if device is None else device.strip().lower()
-    if device_type not in SCALES:
-        raise InputError(f"--device must be {' or '.join(SCALES)}, not {device!r}.")
-    if _is_under_torchrun():
+    if device_type not in DEVICE_TYPES:
+        raise InputError(f"--device must be {' or '.join(DEVICE_TYPES)}, not {device!r}.")
+    if is_under_torchrun():
         per_node = int(os.environ["LOCAL_WORLD_SIZE"])
         if nproc not in (None, per_node):
             raise InputError(f"torchrun started {per_node} ranks on this node, but --nproc is {nproc}. Leave it out.")
-        return _join_torchrun(device_type, per_node)
+        return _join_torchrun(device_type, per_node, function, args)
     count = nproc if nproc is not None else torch.cuda.device_count() if device_type == "cuda" else 2
     _check_devices(device_type, count, torch.cuda.device_count())
-    return run_ranks(count, calibrate_rank, device_type, count)[0]
+    return run_ranks(count, function, device_type, count, *args)[0]
 
 
-def _is_under_torchrun() -> bool:
+def is_under_torchrun() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR"))
 
 
-def _join_torchrun(device_type: str, per_node: int) -> Calibration | None:
+def _join_torchrun(device_type: str, per_node: int, function: Callable[..., T], args: tuple[Any, ...]) -> T | None:
     dist.init_process_group("gloo", timeout=TIMEOUT)
     try:
         # Every rank checks every node, so that all fail together.
@@ -44,9 +49,9 @@ def _join_torchrun(device_type: str, per_node: int) -> Calibration | None:
                 f"A cluster has identical nodes, but these nodes' ranks are {' and '.join(sorted(kinds))}."
             )
         _check_devices(device_type, per_node, min(gpus for *_, gpus in reports))
-        calibration = calibrate_rank(device_type, per_node)
+        result = function(device_type, per_node, *args)
         dist.barrier()
-        return calibration
+        return result if dist.get_rank() == 0 else None
     finally:
         dist.destroy_process_group()
 

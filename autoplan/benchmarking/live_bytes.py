@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from autoplan.torch_private import TorchDispatchMode, local_tensor, pytree
 
@@ -19,7 +19,7 @@ class LiveBytes(TorchDispatchMode):
 
     def __init__(self, held_before: Iterable[Any] = ()) -> None:
         super().__init__()
-        self.sizes: dict[StorageWeakRef, int] = {}
+        self.storages: WeakValueDictionary[int, torch.UntypedStorage] = WeakValueDictionary()
         self.peak, self.op_at_peak = 0, ""
         self._count(list(held_before), "the start")
 
@@ -30,14 +30,18 @@ class LiveBytes(TorchDispatchMode):
         self._count((args, kwargs, result), str(op))
         return result
 
+    def live(self) -> int:
+        # Sizes are read afresh, because FSDP frees a storage by resizing it.
+        return sum(storage.nbytes() for storage in self.storages.values())
+
     def _count(self, tree: Any, op: str) -> None:
-        self.sizes = {storage: size for storage, size in self.sizes.items() if not storage.expired()}
         for leaf in pytree.tree_leaves(tree):
             tensor = local_tensor(leaf) if isinstance(leaf, DTensor) else leaf
             # Other subclasses hold no data of their own.
             if type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta:
-                self.sizes[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
-        if (total := sum(self.sizes.values())) > self.peak:
+                storage = tensor.untyped_storage()
+                self.storages[id(storage)] = storage
+        if (total := self.live()) > self.peak:
             self.peak, self.op_at_peak = total, op
 
 

@@ -1,0 +1,1 @@
+"""Measures a found plan beside torch's own ways of splitting a model. Start reading at `measurement.py`."""

@@ -1,0 +1,55 @@
+"""The `bench` command."""
+
+from __future__ import annotations
+
+import json
+import math
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from autoplan.cli import flags
+from autoplan.cli.calibrate import Device, Ranks
+from autoplan.errors import InputError
+from autoplan.options import Options
+from autoplan.plan import Mesh
+
+MOST_STEPS = 10_000
+
+
+def bench(
+    model: flags.Model,
+    nproc: Ranks = None,
+    device: Device = None,
+    mesh: flags.Mesh = None,
+    batch: flags.Batch = None,
+    seq: flags.Seq = None,
+    steps: Annotated[int, typer.Option(help="Timed steps of each.")] = 10,
+    cluster: flags.Cluster = None,
+    memory: flags.Memory = None,
+    precision: flags.Precision = None,
+    recompute: flags.Recompute = None,
+    strategy: flags.Strategy = None,
+    pins: flags.Pins = None,
+    time_limit: flags.TimeLimit = None,
+    gap: flags.Gap = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+) -> None:
+    """Measure the found plan beside torch's DDP, fully_shard and parallelize_module. Also runs under torchrun."""
+    given = {**locals(), "pins": flags.pin_table(pins)}
+    options = {name: value for name, value in given.items() if name in Options.model_fields and value is not None}
+    Options.of(options)
+    if not 2 <= steps <= MOST_STEPS:
+        raise InputError(f"--steps must be from 2 to {MOST_STEPS:,}, not {steps}.")
+    shape = None if mesh is None else Mesh.of(flags.mesh_shape(mesh)).shape
+    from autoplan.benchmarking.measurement import Benchmark, measure_rank
+    from autoplan.benchmarking.results import describe, records
+    from autoplan.device_ranks import is_under_torchrun, run_on_devices
+    from autoplan.models import load_job
+
+    if shape and nproc is None and not is_under_torchrun():
+        nproc = math.prod(shape)
+    benchmark = Benchmark(partial(load_job, model, batch, seq, weights=True), steps, shape, options)
+    if (results := run_on_devices(nproc, device, measure_rank, benchmark)) is not None:
+        print(json.dumps(records(results), indent=2) if as_json else describe(results))
