@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-slow lint
@@ -8,10 +9,10 @@ demo: $(VENV)/.ready
 	$(BIN)/python -m autoplan.demo
 
 test: $(VENV)/.ready
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n $(JOBS) --dist worksteal
 
 test-slow: $(VENV)/.ready
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -n $(JOBS) --dist worksteal -m slow
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
-from collections import Counter
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from autoplan.errors import InputError
 from autoplan.files import write_atomically
 from autoplan.layout_text import is_placement
+from autoplan.plan_text import plain_keys, plan_text, read_plan
 from autoplan.report.summary import summary
-from autoplan.validation import describe_problems
-from cost_models import Cluster, ClusterError, CollectiveKind, read_text
+from autoplan.validation import describe_problems, plain_word
+from cost_models import Cluster, CollectiveKind, parse_bytes
 
 FORMAT_VERSION = 1
-LARGEST_FILE = 64 * 2**20
 MOST_AXES = 5
 MOST_DEVICES = 2**20
 
@@ -35,13 +33,31 @@ def _check_size(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape
 
 
-Placements = list[Annotated[str, AfterValidator(_check_placement)]]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+def _size(value: Any) -> Any:
+    return parse_bytes(value) if isinstance(value, str) and value.strip() != "0" else value
+
+
+def _cluster_keys(value: Any) -> Any:
+    return {key: plain_keys(item) for key, item in plain_keys(value).items()} if isinstance(value, dict) else value
+
+
+_WORD = BeforeValidator(plain_word)
+Word = Annotated[str, _WORD]
+Placements = Annotated[list[Annotated[str, AfterValidator(_check_placement)]], Field(max_length=MOST_AXES)]
+Amount = Annotated[float, Field(ge=0, lt=1e30)]
 Count = Annotated[int, Field(ge=0, lt=2**80)]
+Bytes = Annotated[Count, BeforeValidator(_size)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Series = Annotated[list[Annotated[int, Field(ge=0, le=1000)]], Field(max_length=4096, fail_fast=True)]
 
 
 class _Part(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_any_case(cls, data: Any) -> Any:
+        return plain_keys(data)
 
 
 class Mesh(_Part):
@@ -61,11 +77,11 @@ class Mesh(_Part):
 
 
 class Settings(_Part):
-    strategy: str
-    optimizer: str | float
-    precision: str | None
-    recompute: str
-    memory_bytes: Count | None
+    strategy: Word
+    optimizer: Word | float
+    precision: Word | None
+    recompute: Word
+    memory_bytes: Bytes | None
     pins: dict[str, Placements]
 
 
@@ -73,11 +89,11 @@ class Estimate(_Part):
     """Predictions for the slowest and fullest rank."""
 
     step_time_s: Amount
-    peak_memory_bytes: Count
+    peak_memory_bytes: Bytes
     # Of communication, only what is exposed.
-    time_s: dict[str, Amount]
+    time_s: dict[Word, Amount]
     # What is held at the peak.
-    memory_bytes: dict[str, Count]
+    memory_bytes: dict[Word, Bytes]
     # For a model that takes token ids.
     tokens_per_s: Amount | None
     # Model FLOPs utilization, with causal attention counted at half and recomputation not at all.
@@ -86,8 +102,8 @@ class Estimate(_Part):
 
 class SolverReport(_Part):
     # optimal: proven to be within the gap that was asked for. feasible: not proven, for the reason in `stopped_by`.
-    status: Literal["optimal", "feasible"]
-    gap: Annotated[float, Field(ge=0, le=1)]
+    status: Annotated[Literal["optimal", "feasible"], _WORD]
+    gap: Share
     # The gap is between these two, in the ILP's linear model of the step time.
     objective_s: Amount
     bound_s: Amount
@@ -97,9 +113,9 @@ class SolverReport(_Part):
 
 
 class Collective(_Part):
-    kind: CollectiveKind
+    kind: Annotated[CollectiveKind, _WORD]
     axis: Count
-    bytes: Count
+    bytes: Bytes
     backward: bool
     count: Count
 
@@ -120,18 +136,100 @@ class Program(_Part):
     moves: dict[str, str]
 
 
+class AxisUse(_Part):
+    """What one mesh axis does."""
+
+    devices: Count
+    nodes: Count
+    # The shares of the matmuls' work that it splits by data, context, tensor or expert, or leaves replicated.
+    splits: dict[Word, Share]
+    # How it holds the weights that it needs whole: replicated, zero1, zero2 or fsdp.
+    weights: Word
+    sequence_parallel: bool
+
+
+class Recomputed(_Part):
+    what: str
+    layers: Count
+    of: Count
+
+
+class ModuleCost(_Part):
+    """All modules whose names differ only in their numbers."""
+
+    name: str
+    time_s: dict[Word, Amount]
+    # The commonest layouts of the activations that meet its weights, as "input -> output".
+    activations: str
+
+
+class Traffic(_Part):
+    """The collectives of one kind for one tensor, summed over the step and over repeated layers."""
+
+    kind: Word
+    axis: Count
+    backward: bool
+    tensor: str
+    line: str
+    count: Count
+    bytes: Bytes
+    link_s: Amount
+    exposed_s: Amount
+
+
+class Profile(_Part):
+    """What `autoplan explain` shows. Nothing that runs depends on it."""
+
+    axes: list[AxisUse]
+    recomputed: list[Recomputed]
+    modules: list[ModuleCost]
+    dearest: list[Traffic]
+    # Series over equal slices of the step: the thousandths of each slice that the device spends on a cause,
+    # that each axis spends sending, and the thousandths of the peak that a cause holds at the slice's fullest.
+    device: dict[Word, Series]
+    links: dict[Word, Series]
+    memory: dict[Word, Series]
+    # The share of the step after which backward starts.
+    backward_from: Share
+
+
+class Alternative(_Part):
+    """Another plan for the same job: a recipe, or the plan without the user's pins."""
+
+    name: str
+    fits: bool
+    step_time_s: Amount
+    peak_memory_bytes: Bytes
+    time_s: dict[Word, Amount]
+
+    @classmethod
+    def of(cls, name: str, plan: Plan) -> Alternative:
+        return cls(name=name, fits=plan.fits, **plan.estimate.model_dump(include=set(cls.model_fields)))
+
+
+class Origin(_Part):
+    """What the command line was asked to plan. Only a built-in model is ever built from it."""
+
+    model: str
+    batch: Count | None
+    seq: Count | None
+
+
 class Plan(_Part):
     format_version: Literal[1] = 1
+    origin: Origin | None = None
     mesh: Mesh
     settings: Settings
     estimate: Estimate
     solver: SolverReport
+    alternatives: list[Alternative] = []
     parameters: dict[str, Placements]
     inputs: dict[str, Placements]
     shapes: dict[str, tuple[Count, ...]]
     collectives: list[Collective]
     replicated_ops: list[ReplicatedOp]
-    cluster: Cluster
+    cluster: Annotated[Cluster, BeforeValidator(_cluster_keys)]
+    profile: Profile | None = None
     program: Program
 
     @property
@@ -140,29 +238,11 @@ class Plan(_Part):
         return limit is None or self.estimate.peak_memory_bytes <= limit
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_atomically(path, _one_entry_per_line(self.model_dump(mode="json")) + "\n")
+        write_atomically(path, plan_text(self))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
-        name = repr(os.fspath(path))
-        try:
-            data = json.loads(read_text(path, LARGEST_FILE), object_pairs_hook=_without_duplicates)
-        except ClusterError as error:
-            raise InputError(str(error)) from None
-        except (ValueError, RecursionError) as error:
-            reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
-            raise InputError(f"The plan {name} is not valid JSON: {reason}.") from None
-        version = data.get("format_version") if isinstance(data, dict) else None
-        if version is None:
-            raise InputError(f"The file {name} is not a plan: it has no format_version.")
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise InputError(
-                f"The plan {name} has format version {version}, newer than this autoplan reads. Upgrade it."
-            )
-        try:
-            return cls.model_validate(data)
-        except ValidationError as error:
-            raise InputError(f"The plan {name} is not valid:\n{describe_problems(error, cls)}") from None
+        return read_plan(path, cls, FORMAT_VERSION)
 
     def __str__(self) -> str:
         return summary(self)
@@ -171,22 +251,3 @@ class Plan(_Part):
         return (
             f"Plan(mesh={self.mesh.shape}, step_time_s={self.estimate.step_time_s:.4g}, status={self.solver.status!r})"
         )
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    table = dict(pairs)
-    if len(table) < len(pairs):
-        raise ValueError(f"it has the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} twice")
-    return table
-
-
-def _one_entry_per_line(data: Any, depth: int = 0) -> str:
-    """JSON that diffs well: a layout or a collective stays on one line."""
-    if isinstance(data, dict) and data:
-        entries = [f"{json.dumps(key)}: {_one_entry_per_line(item, depth + 1)}" for key, item in data.items()]
-    elif isinstance(data, list) and data and isinstance(data[0], dict):
-        entries = [json.dumps(item) for item in data]
-    else:
-        return json.dumps(data)
-    opening, closing = "{}" if isinstance(data, dict) else "[]"
-    return opening + ",".join(f"\n{'  ' * (depth + 1)}{entry}" for entry in entries) + f"\n{'  ' * depth}{closing}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -12,13 +12,20 @@ from autoplan.report.text import printable
 MOST_PROBLEMS = 8
 
 
+def plain_word(value: Any) -> Any:
+    """A keyword, however it was typed."""
+    return value.strip().lower() if isinstance(value, str) else value
+
+
 def describe_problems(error: ValidationError, model: type[BaseModel]) -> str:
     lines = []
-    for problem in error.errors()[:MOST_PROBLEMS]:
+    # A misspelt key also leaves its field missing, and is the more useful of the two to hear of.
+    problems = sorted(error.errors(include_url=False), key=lambda problem: problem["type"] != "extra_forbidden")
+    for problem in problems[:MOST_PROBLEMS]:
         message = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
             known = _fields_at(model, problem["loc"][:-1])
-            close = difflib.get_close_matches(str(problem["loc"][-1]).lower(), known, n=1)
+            close = difflib.get_close_matches(str(problem["loc"][-1])[:80].lower(), known, n=1)
             message = f"unknown; did you mean {close[0]!r}?" if close else f"unknown; use {', '.join(known)}"
         elif problem["type"] not in ("missing", "value_error") and isinstance(problem["input"], (str, int, float)):
             message += f", not {repr(problem['input'])[:60]}"
@@ -28,7 +35,15 @@ def describe_problems(error: ValidationError, model: type[BaseModel]) -> str:
     return "\n".join(lines)
 
 
-def _fields_at(model: Any, path: tuple[Any, ...]) -> list[str]:
+def _fields_at(model: type[BaseModel], path: tuple[Any, ...]) -> list[str]:
+    """Indices, and the keys of plain tables, lead to no other model."""
     for key in path:
-        model = model.model_fields[key].annotation if isinstance(key, str) else model.__args__[0]
+        if key in model.model_fields:
+            model = _model_in(model.model_fields[key].annotation) or model
     return list(model.model_fields)
+
+
+def _model_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_model_in, get_args(annotation))), None)
