@@ -83,6 +83,8 @@ class Settings(_Part):
     recompute: Word
     memory_bytes: Bytes | None
     pins: dict[str, Placements]
+    inputs: Word = "global"
+    compile: bool = False
 
 
 class Estimate(_Part):
@@ -132,6 +134,8 @@ class Program(_Part):
 
     fingerprint: str
     lookahead: Annotated[int, Field(ge=0, le=1000)]
+    # For each mesh axis, the most that small collectives of weights and gradients carry together.
+    bucket_bytes: tuple[Count, ...] = ()
     strategies: dict[str, str]
     moves: dict[str, str]
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import re
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
 from autoplan.errors import InputError
+from autoplan.options import Options
 
 MODEL_HELP = "A built-in name such as llama3-8b, a Hugging Face id or folder, or package.module:function."
 
@@ -15,15 +19,52 @@ Model = Annotated[str, typer.Argument(help=MODEL_HELP, metavar="MODEL", show_def
 Mesh = Annotated[str | None, typer.Option(help="The mesh's shape, such as 8,8. The last axis is inside a node.")]
 Batch = Annotated[int | None, typer.Option(help="The global batch.")]
 Seq = Annotated[int | None, typer.Option(help="The sequence length.")]
-Cluster = Annotated[str | None, typer.Option(help="A preset such as h100, or a TOML or JSON file.")]
-Memory = Annotated[str | None, typer.Option(help="The limit per device, such as 70GiB. Default: the device's.")]
-Optimizer = Annotated[str | None, typer.Option(help="adamw (default), sgd, none, or bytes of state per parameter.")]
-Strategy = Annotated[str | None, typer.Option(help="auto (default), ddp, zero1, zero2, fsdp, hsdp, tp, fsdp+tp.")]
-Precision = Annotated[str | None, typer.Option(help="bf16 or fp16, with fp32 weights. Default: the model's own.")]
-Recompute = Annotated[str | None, typer.Option(help="auto (default), none, selective or full.")]
-Pins = Annotated[list[str] | None, typer.Option("--pin", "--pins", help="PATTERN=R,S0. May be repeated.")]
-TimeLimit = Annotated[float | None, typer.Option(help="Seconds after which the solver may stop. Default: 40.")]
-Gap = Annotated[float | None, typer.Option(help="The share above its bound at which it may stop. Default: 0.005.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
+Command = Callable[..., None]
+
+
+def _option(kind: Any, help: str, *names: str) -> Any:
+    return Annotated[kind | None, typer.Option(*names, help=help, rich_help_panel="Planning", show_default=False)]
+
+
+# The flags that are options of the same name in Python.
+OPTIONS = {
+    "cluster": _option(str, "A preset such as h100, or a TOML or JSON file."),
+    "memory": _option(str, "The limit per device, such as 70GiB. Default: the device's."),
+    "optimizer": _option(str, "adamw (default), sgd, none, or bytes of state per parameter."),
+    "precision": _option(str, "bf16 or fp16, with fp32 weights. Default: the model's own."),
+    "recompute": _option(str, "auto (default), none, selective or full."),
+    "strategy": _option(str, "auto (default), ddp, zero1, zero2, fsdp, hsdp, tp or fsdp+tp."),
+    "pins": _option(list[str], "PATTERN=R,S0. May be repeated.", "--pin", "--pins"),
+    "compile": _option(bool, "Run each rank's program through torch.compile.", "--compile"),
+    "time_limit": _option(
+        float, "Seconds after which the solver may stop. Default: 40.", "--time-limit", "--time_limit"
+    ),
+    "gap": _option(float, "The share above its bound at which the solver may stop. Default: 0.005."),
+}
+
+
+def with_options(*left_out: str) -> Callable[[Command], Command]:
+    """Gives a command the flags in `OPTIONS`. Those that were typed reach it, checked, as its `options`."""
+    names = [name for name in OPTIONS if name not in left_out]
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(**given: Any) -> None:
+            typed = {name: value for name in names if (value := given.pop(name)) is not None}
+            if "pins" in typed:
+                typed["pins"] = pin_table(typed["pins"])
+            Options.of(typed)
+            command(options=typed, **given)
+
+        own = [each for each in inspect.signature(command, eval_str=True).parameters.values() if each.name != "options"]
+        kind = inspect.Parameter.KEYWORD_ONLY
+        parameters = own + [inspect.Parameter(name, kind, default=None, annotation=OPTIONS[name]) for name in names]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        return run
+
+    return decorate
 
 
 def mesh_shape(text: str | None) -> tuple[int, ...]:
@@ -35,12 +76,14 @@ def mesh_shape(text: str | None) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
-def pin_table(texts: list[str] | None) -> dict[str, str] | None:
+def pin_table(texts: list[str]) -> dict[str, str]:
     pins: dict[str, str] = {}
-    for text in texts or ():
+    for text in texts:
         pattern, _, layout = (part.strip() for part in text.rpartition("="))
+        # As a plan file spells it: ["R", "S0"].
+        layout = re.sub(r"[][()\"']", "", layout)
         if not (pattern and layout):
             raise InputError(f"The pin {text!r} is not of the form PATTERN=R,S0.")
         if pins.setdefault(pattern, layout) != layout:
             raise InputError(f"The pin {pattern!r} is given twice, with different layouts.")
-    return pins or None
+    return pins

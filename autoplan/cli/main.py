@@ -35,52 +35,38 @@ app = typer.Typer(
 
 
 @app.command()
+@flags.with_options()
 def plan(
+    options: dict[str, Any],
     model: flags.Model,
     mesh: flags.Mesh = None,
     batch: flags.Batch = None,
     seq: flags.Seq = None,
-    cluster: flags.Cluster = None,
-    memory: flags.Memory = None,
-    optimizer: flags.Optimizer = None,
-    precision: flags.Precision = None,
-    recompute: flags.Recompute = None,
-    strategy: flags.Strategy = None,
-    pins: flags.Pins = None,
-    time_limit: flags.TimeLimit = None,
-    gap: flags.Gap = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the plan here, as JSON.")] = None,
 ) -> None:
     """Find the fastest plan that fits. Needs no GPU and no weights."""
     if output is not None:
         check_writable(output)
     with Console(stderr=True).status("Planning"):
-        found = _planner(model, mesh, batch, seq, _options(locals())).search()
+        found = _planner(model, mesh, batch, seq, options).search()
     if output is not None:
         found.save(output)
     print(found)
 
 
 @app.command()
+@flags.with_options("strategy")
 def compare(
+    options: dict[str, Any],
     subjects: Annotated[
         list[str], typer.Argument(help=f"{flags.MODEL_HELP} Or saved plans.", metavar="MODEL | PLAN...")
     ],
     mesh: flags.Mesh = None,
     batch: flags.Batch = None,
     seq: flags.Seq = None,
-    cluster: flags.Cluster = None,
-    memory: flags.Memory = None,
-    optimizer: flags.Optimizer = None,
-    precision: flags.Precision = None,
-    recompute: flags.Recompute = None,
-    pins: flags.Pins = None,
-    time_limit: flags.TimeLimit = None,
-    gap: flags.Gap = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Predict the found plan beside the well-known recipes, or show saved plans side by side."""
-    options = _options(locals())
     if len(subjects) > 1 or (mesh is None and subjects[0].lower().endswith(".json")):
         if any(value is not None for value in (mesh, batch, seq, *options.values())):
             raise InputError("Saved plans are compared as they are. Flags other than --json need a model.")
@@ -97,25 +83,17 @@ def compare(
 
 
 @app.command()
+@flags.with_options()
 def verify(
+    options: dict[str, Any],
     model: flags.Model,
     nproc: Annotated[int | None, typer.Option(help="How many local ranks to start. Default: the mesh's, or 2.")] = None,
     mesh: flags.Mesh = None,
     batch: flags.Batch = None,
     seq: flags.Seq = None,
     steps: Annotated[int, typer.Option(help="Training steps to compare.")] = 2,
-    cluster: flags.Cluster = None,
-    memory: flags.Memory = None,
-    optimizer: flags.Optimizer = None,
-    precision: flags.Precision = None,
-    recompute: flags.Recompute = None,
-    strategy: flags.Strategy = None,
-    pins: flags.Pins = None,
-    time_limit: flags.TimeLimit = None,
-    gap: flags.Gap = None,
 ) -> None:
     """Train on one device and on local ranks, and name the first tensor that differs. Default cluster: ideal."""
-    options = {name: value for name, value in _options(locals()).items() if value is not None}
     shape = Mesh.of((2 if nproc is None else nproc,) if mesh is None else flags.mesh_shape(mesh)).shape
     if nproc not in (None, math.prod(shape)):
         raise InputError(f"A mesh of {shape} has {math.prod(shape)} ranks, but --nproc is {nproc}.")
@@ -129,14 +107,6 @@ def verify(
 
 
 app.command()(calibrate)
-
-
-def _options(given: dict[str, Any]) -> dict[str, Any]:
-    """The flags that are options of the same name in Python, checked."""
-    options = {name: value for name, value in given.items() if name in Options.model_fields}
-    options["pins"] = flags.pin_table(options["pins"])
-    Options.of(options)
-    return options
 
 
 def _planner(model: str, mesh: str | None, batch: int | None, seq: int | None, options: dict[str, Any]) -> Planner:
