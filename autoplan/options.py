@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
@@ -52,7 +52,9 @@ class Options(BaseModel):
     optimizer: Annotated[str | float, PlainValidator(_optimizer)] = "adamw"
     precision: Annotated[Literal["bf16", "fp16"], BeforeValidator(_word)] | None = None
     recompute: Annotated[Literal["auto", "none", "selective", "full"], BeforeValidator(_word)] = "auto"
-    inputs: Annotated[Literal["global"], BeforeValidator(_word)] = "global"
+    inputs: Annotated[Literal["global", "local"], BeforeValidator(_word)] = "global"
+    loss: Callable[..., Any] | None = None
+    compile: bool = False
     pins: dict[str, Annotated[list[str], PlainValidator(_layout)]] = {}
     strategy: Annotated[
         Literal["auto", "ddp", "zero1", "zero2", "fsdp", "hsdp", "tp", "fsdp+tp"], BeforeValidator(_word)

@@ -57,8 +57,11 @@ def resident_bytes(machine: Machine, node: Node, layout: Layout, trained: bool) 
     return Counter({"buffers and inputs": value.nbytes() + piece})
 
 
-def walk(graph: Graph, steps: list[Step], machine: Machine) -> Usage:
-    """Assumes the usual loop: gradients start as None, and the outputs are held until the step ends."""
+def walk(graph: Graph, steps: list[Step], machine: Machine, history: list[dict[Cause, int]] | None = None) -> Usage:
+    """Assumes the usual loop: gradients start as None, and the outputs are held until the step ends.
+
+    `history`, if given, is filled with what is held at each step, and last in the optimizer's.
+    """
     owner: dict[Held, Held] = {}
     last_use: dict[Held, int] = {}
     causes: dict[Held, Cause] = {}
@@ -90,6 +93,8 @@ def walk(graph: Graph, steps: list[Step], machine: Machine) -> Usage:
             scratch = temporary_bytes(node, shapes, machine.steps_all_at_once)
         total = live.total() + scratch
         by_node[moment] = max(by_node.get(moment, 0), total)
+        if history is not None:
+            history.append({**live, "activations": live["activations"] + scratch})
         if total > peak:
             peak, at_peak = total, live + Counter[Cause]({"activations": scratch})
         for held in {owner[held] for held in inputs + outputs}:
@@ -98,6 +103,8 @@ def walk(graph: Graph, steps: list[Step], machine: Machine) -> Usage:
     pieces = [step.outputs[0] for step in steps if step.node in trained and step.move is None]
     live["optimizer temporaries"] = machine.optimizer_temporaries([(held.value, held.state.layout) for held in pieces])
     by_node[OPTIMIZER_STEP] = live.total()
+    if history is not None:
+        history.append(dict(live))
     return Usage(by_node, dict(at_peak if peak >= live.total() else live))
 
 
