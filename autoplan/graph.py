@@ -33,8 +33,9 @@ VIEWS = frozenset(
 )
 _GRADIENT_STEPS = VIEWS | {aten._to_copy.default, aten.clone.default, aten.add.Tensor}
 
-Source = Literal["parameter", "buffer", "input", "constant", "tangent"]
-Result = Literal["output", "lazy output", "check", "update", "gradient"]
+# What is received or sent crosses between pipeline stages.
+Source = Literal["parameter", "buffer", "input", "constant", "tangent", "received"]
+Result = Literal["output", "lazy output", "check", "update", "gradient", "sent"]
 Kind = Source | Result | Literal["op"]
 
 
