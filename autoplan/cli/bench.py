@@ -5,20 +5,21 @@ from __future__ import annotations
 import json
 import math
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from autoplan.cli import flags
 from autoplan.cli.calibrate import Device, Ranks
 from autoplan.errors import InputError
-from autoplan.options import Options
 from autoplan.plan import Mesh
 
 MOST_STEPS = 10_000
 
 
+@flags.with_options("optimizer")
 def bench(
+    options: dict[str, Any],
     model: flags.Model,
     nproc: Ranks = None,
     device: Device = None,
@@ -26,20 +27,9 @@ def bench(
     batch: flags.Batch = None,
     seq: flags.Seq = None,
     steps: Annotated[int, typer.Option(help="Timed steps of each.")] = 10,
-    cluster: flags.Cluster = None,
-    memory: flags.Memory = None,
-    precision: flags.Precision = None,
-    recompute: flags.Recompute = None,
-    strategy: flags.Strategy = None,
-    pins: flags.Pins = None,
-    time_limit: flags.TimeLimit = None,
-    gap: flags.Gap = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Measure the found plan beside torch's DDP, fully_shard and parallelize_module. Also runs under torchrun."""
-    given = {**locals(), "pins": flags.pin_table(pins)}
-    options = {name: value for name, value in given.items() if name in Options.model_fields and value is not None}
-    Options.of(options)
     if not 2 <= steps <= MOST_STEPS:
         raise InputError(f"--steps must be from 2 to {MOST_STEPS:,}, not {steps}.")
     shape = None if mesh is None else Mesh.of(flags.mesh_shape(mesh)).shape

@@ -14,6 +14,7 @@ import typer
 from rich.console import Console
 
 from autoplan.cli import flags
+from autoplan.cli.bench import bench
 from autoplan.cli.calibrate import calibrate
 from autoplan.errors import DoesNotFitError, Error, InputError
 from autoplan.files import check_writable
@@ -106,6 +107,7 @@ def verify(
     raise typer.Exit(0 if result else FAILED)
 
 
+app.command()(bench)
 app.command()(calibrate)
 
 
