@@ -49,6 +49,9 @@ class Machine:
     optimizer: Optimizer
     # Whether pointwise ops and the optimizer step run as fused kernels. Those of autoplan's own program do not.
     fused: bool = False
+    # For the graph of a microbatch: how many are between forward and backward at once. Its gradients are added to
+    # sums, and not kept. 0 for a whole step.
+    in_flight: int = 0
 
     def local(self, value: Value, layout: Layout) -> Shape:
         return local_shape(value.shape, layout, self.mesh)
@@ -74,6 +77,9 @@ class Machine:
 
     def node_time(self, node: Node, strategy: Strategy) -> float:
         """A gradient's time is that of the optimizer step which takes it."""
+        if node.kind == "gradient" and self.in_flight:
+            # Adding it to its sum. Fused into the op that makes it, that is one more read.
+            return self._stream((1 if self.fused else 3) * self.nbytes(node.inputs[0], strategy.inputs[0]))
         if node.kind == "gradient" and node.leader and node.leader.kind == "parameter" and self.optimizer.steps:
             value, shape = node.inputs[0], self.local(node.inputs[0], strategy.inputs[0])
             passes = Optimizer.passes if self.fused else self.optimizer.passes

@@ -63,7 +63,8 @@ class Dimensions:
     @cached_property
     def _batch(self) -> dict[Hashable, int]:
         """The dimensions that hold the batch, each with the product of the factors before it."""
-        inputs = [node.outputs[0] for node in self.graph.of_kind("input") if node.outputs[0].shape]
+        sources = (node for node in self.graph.of_kind("input", "received") if not node.backward)
+        inputs = [node.outputs[0] for node in sources if node.outputs[0].shape]
         largest = max(inputs, key=lambda value: value.nbytes(), default=None)
         found = {self.same[value, 0]: 1 for value in inputs if largest and value.shape[0] == largest.shape[0]}
         known = -1
