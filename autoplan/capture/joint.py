@@ -26,7 +26,7 @@ class Exit:
 
 
 def build_graph(recorded: fx.Graph, exits: list[Exit]) -> Graph:
-    live = _ancestors([end.node for end in exits] + [end.source for end in exits if end.source])
+    live = ancestors([end.node for end in exits] + [end.source for end in exits if end.source])
     # A gradient is reduced, and a buffer updated, as soon as it is known.
     early = defaultdict(list)
     for end in exits:
@@ -56,7 +56,7 @@ def _source_order(node: fx.Node) -> tuple[str, str]:
     return node.meta["kind"], node.meta["label"] if node.meta["kind"] == "input" else ""
 
 
-def _ancestors(nodes: list[fx.Node]) -> set[fx.Node]:
+def ancestors(nodes: list[fx.Node]) -> set[fx.Node]:
     found = set()
     while nodes:
         if (node := nodes.pop()) not in found:

@@ -6,12 +6,12 @@ A matmul sees only rows, but a view nearby knows that they are a batch times a s
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 
 from networkx.utils import UnionFind
 
-from autoplan.graph import Graph, Node
+from autoplan.graph import Graph, Node, Value
 from autoplan.rules import Part, Rule
 
 # A graph that views one dimension in ever more ways must not multiply the strategies without end.
@@ -62,11 +62,14 @@ class Dimensions:
 
     @cached_property
     def _batch(self) -> dict[Hashable, int]:
-        """The dimensions that hold the batch, each with the product of the factors before it."""
         sources = (node for node in self.graph.of_kind("input", "received") if not node.backward)
         inputs = [node.outputs[0] for node in sources if node.outputs[0].shape]
         largest = max(inputs, key=lambda value: value.nbytes(), default=None)
-        found = {self.same[value, 0]: 1 for value in inputs if largest and value.shape[0] == largest.shape[0]}
+        return self.holding([value for value in inputs if largest and value.shape[0] == largest.shape[0]])
+
+    def holding(self, values: Sequence[Value]) -> dict[Hashable, int]:
+        """The dimensions that hold these values' rows, each with the product of the factors before them."""
+        found = {self.same[value, 0]: 1 for value in values}
         known = -1
         while known < len(found):
             known = len(found)
