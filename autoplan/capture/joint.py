@@ -88,7 +88,7 @@ class _Builder:
         self.values.update(outputs)
         arguments = (recorded.args, dict(recorded.kwargs))
         args, kwargs = map_values(arguments, lambda node: self._use(self._value_of(node), meta["backward"]), fx.Node)
-        leader = self.producers[args[5]] if recorded.target is ops.attention_backward else None
+        leader = self.producers[args[ops.FOLLOWERS[recorded.target]]] if recorded.target in ops.FOLLOWERS else None
         site = leader.random_site if leader else meta["site"]
         if meta.get("cast") == "gradient":
             leader = self.producers[args[0]]

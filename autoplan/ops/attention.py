@@ -1,31 +1,43 @@
-"""Attention over (batch, heads, length, width), with fewer key and value heads if need be."""
+"""Attention over (batch, heads, length, width), with fewer key and value heads if need be.
+
+A rank may hold only a stretch of the queries, with all the keys. Later causal rows are more work, so it swaps the end
+of its stretch with its mirror rank, attends to two `blocks` of (first position, rows), and swaps the results back.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from autoplan.ops import attention_kernels as kernels
 from autoplan.ops.norms import wide_dtype
+from autoplan.ops.peers import mirror
 
-aten = torch.ops.aten
+Blocks = Sequence[tuple[int, int]]
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, dropout: float
-) -> tuple[Tensor, Tensor]:
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    dropout: float,
+    blocks: Blocks = (),
+    groups: Sequence[str] = (),
+) -> tuple[Tensor, ...]:
     """The output, and the log-sum-exp of each row of scores where the fused backward will need it."""
-    if _is_fused(q, k, v, mask, causal, dropout):
-        q, k, v = map(_dense_rows, (q, k, v))
-        if q.is_cuda:
-            return tuple(aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[:2])
-        bias = _additive(mask, q.dtype)
-        return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
-    unused = q.new_zeros(q.shape[:3], dtype=wide_dtype(q.dtype))
-    if q.is_meta:
-        return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2), unused
-    # Backward must meet the same kernel, to draw the same dropout mask.
-    return _differentiable(q, k, v, mask, causal, scale, dropout, mask_grad=dropout > 0)[0].detach(), unused
+    if not blocks:
+        return kernels.forward(q, k, v, mask, causal, scale, dropout)
+    is_fused = kernels.is_fused(q, k, v, None, False, dropout)
+    results = [
+        _attend(rows, k, v, start, scale) if is_fused else _attend_unfused(rows, k, v, start, scale, dropout)
+        for (start, _), (rows,) in zip(blocks, _dealt([q], blocks, groups), strict=True)
+    ]
+    return tuple(_collected(results, groups))
 
 
 def attention_backward(
@@ -40,60 +52,60 @@ def attention_backward(
     scale: float | None,
     dropout: float,
     mask_grad: bool,
+    blocks: Blocks = (),
+    groups: Sequence[str] = (),
 ) -> tuple[Tensor, ...]:
     """The gradients of q, k and v, and of the mask if `mask_grad`."""
-    if q.is_meta:
-        return tuple(torch.empty_like(x) for x in (q, k, v, mask)[: 3 + mask_grad] if x is not None)
-    if mask_grad or not _is_fused(q, k, v, mask, causal, dropout):
-        again, leaves = _differentiable(q, k, v, mask, causal, scale, dropout, mask_grad or dropout > 0)
-        return torch.autograd.grad(again, leaves[: 3 + mask_grad], grad)
-    tensors = [*map(_dense_rows, (grad, q, k, v, out))]
-    if q.is_cuda:
-        no_state = torch.empty(0, dtype=torch.uint64, device=q.device)
-        lengths = (None, None, q.shape[2], k.shape[2])
-        return aten._scaled_dot_product_flash_attention_backward(
-            *tensors, lse.contiguous(), *lengths, 0.0, causal, no_state, no_state, scale=scale
-        )
-    return aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        *tensors, lse, 0.0, causal, attn_mask=_additive(mask, q.dtype), scale=scale
-    )
+    if not blocks:
+        return kernels.backward(grad, q, k, v, out, lse, mask, causal, scale, dropout, mask_grad)
+    is_fused = kernels.is_fused(q, k, v, None, False, dropout)
+    k_grad, v_grad, q_grads = torch.zeros_like(k), torch.zeros_like(v), []
+    for (start, count), block in zip(blocks, _dealt([grad, q, out, lse], blocks, groups), strict=True):
+        terms = []
+        for keys, is_diagonal in _tiles(start, count) if is_fused else [(slice(0, start + count), True)]:
+            tensors = (block[0], block[1], k[:, :, keys], v[:, :, keys], block[2], block[3])
+            found = kernels.backward(*tensors, None, is_diagonal, scale, dropout, False, 0 if is_fused else start)
+            terms.append(found[0])
+            k_grad[:, :, keys] += found[1]
+            v_grad[:, :, keys] += found[2]
+            del found
+        q_grads.append([sum(terms[1:], terms[0])])
+    return *_collected(q_grads, groups), k_grad, v_grad
 
 
-def _is_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, dropout: float) -> bool:
-    """Whether a flash kernel applies. If not, backward runs the forward again under autograd."""
-    if dropout > 0 or q.shape[3] != v.shape[3] or q.numel() == 0 or k.numel() == 0:
-        return False
-    if not q.is_cuda:
-        return q.is_cpu
-    return (
-        mask is None
-        and q.dtype in (torch.float16, torch.bfloat16)
-        and q.shape[3] % 8 == 0
-        and q.shape[3] <= 192
-        and (not causal or q.shape[2] == k.shape[2])
-        and torch.backends.cuda.is_flash_attention_available()
-        and torch.cuda.get_device_capability(q.device)[0] >= 8
-    )
+def _tiles(start: int, count: int) -> list[tuple[slice, bool]]:
+    """A block's keys, as a causal square and what comes before it. Flash kernels take each with no mask."""
+    return [(slice(start, start + count), True)] + [(slice(0, start), False)] * (start > 0)
 
 
-def _differentiable(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, p: float, mask_grad: bool
-) -> tuple[Tensor, list[Tensor]]:
-    leaves = [_dense_rows(x).detach().requires_grad_() for x in (q, k, v)]
-    if mask_grad and mask is not None and mask.is_floating_point():
-        leaves.append(mask := mask.detach().requires_grad_())
-    with torch.enable_grad():
-        out = F.scaled_dot_product_attention(
-            leaves[0], leaves[1], leaves[2], mask, p, causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-        )
-    return out, leaves
+def _attend(q: Tensor, k: Tensor, v: Tensor, start: int, scale: float | None) -> list[Tensor]:
+    (out, lse), *earlier = [
+        kernels.forward(q, k[:, :, keys], v[:, :, keys], None, is_diagonal, scale, 0.0)
+        for keys, is_diagonal in _tiles(start, q.shape[2])
+    ]
+    for more, more_lse in earlier:
+        share = (more_lse - lse).sigmoid().unsqueeze(-1)
+        out, lse = torch.lerp(out, more, share.to(out.dtype)), torch.logaddexp(lse, more_lse)
+    return [out, lse]
 
 
-def _dense_rows(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 and 0 not in x.stride() else x.clone(memory_format=torch.contiguous_format)
+def _attend_unfused(q: Tensor, k: Tensor, v: Tensor, start: int, scale: float | None, dropout: float) -> list[Tensor]:
+    end = start + q.shape[2]
+    out, _ = kernels.differentiable(q, k[:, :, :end], v[:, :, :end], None, True, scale, dropout, False, start)
+    return [out.detach(), q.new_zeros(q.shape[:3], dtype=wide_dtype(q.dtype))]
 
 
-def _additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    if mask is None or mask.dtype != torch.bool:
-        return mask
-    return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf)
+def _dealt(tensors: list[Tensor], blocks: Blocks, groups: Sequence[str]) -> list[list[Tensor]]:
+    """The rows of each block."""
+    if len(blocks) == 1:
+        return [tensors]
+    kept = blocks[0][1]
+    return [[x[:, :, :kept] for x in tensors], mirror([x[:, :, kept:] for x in tensors], list(groups))]
+
+
+def _collected(results: list[list[Tensor]], groups: Sequence[str]) -> list[Tensor]:
+    """Each block's results, back with the rank that holds their rows, and with heads innermost as kernels have them."""
+    if len(results) == 1:
+        return results[0]
+    pairs = zip(results[0], mirror(results[1], list(groups)), strict=True)
+    return [torch.cat([own.transpose(1, 2), lent.transpose(1, 2)], 1).transpose(1, 2) for own, lent in pairs]

@@ -9,14 +9,17 @@ from typing import Any
 
 import torch
 
+from autoplan import ops
 from autoplan.errors import RuleError
 from autoplan.graph import Node, Value, map_values, on_device
 from autoplan.layout import MAX, SUM, Layout, Shape, chunk_of, splits_of
 from autoplan.layout_text import format_layout
+from autoplan.ops.peers import Axis
 from autoplan.rules.local import idle_outputs, local_args, piece_of
 from autoplan.rules.registry import as_overload, rule_of
 from autoplan.rules.rule import Rule, bind
-from autoplan.rules.strategies import Strategy, strategies_of
+from autoplan.rules.strategies import Strategy, apply_roles, strategies_of
+from autoplan.rules.threads import group_name, run_together
 
 MESHES = ((2,), (3,), (2, 2))
 
@@ -70,12 +73,20 @@ def check_node(node: Node, rule: Rule, tensors: Mapping[Value, torch.Tensor], me
 
 
 def _check_strategy(node: Node, rule: Rule, strategy: Strategy, tensors: Mapping[Value, Any], mesh: Shape) -> None:
-    results = {}
-    for coordinate in itertools.product(*map(range, mesh)):
-        inputs = [
-            _share(tensors[v], layout, mesh, coordinate) for v, layout in zip(node.inputs, strategy.inputs, strict=True)
-        ]
-        results[coordinate] = _run_piece(node, rule, strategy, inputs, mesh, coordinate)
+    def run(at: Shape) -> list[Any]:
+        inputs = [_share(tensors[v], x, mesh, at) for v, x in zip(node.inputs, strategy.inputs, strict=True)]
+        if node.leader is not None and (forward := rule_of(node.leader)) and forward.cache is not None:
+            # A cache is no piece of the whole one, so it is proved by what backward makes of it.
+            leading = apply_roles(forward, strategy.roles)
+            given = inputs[len(inputs) - len(leading.inputs) :]
+            inputs[ops.FOLLOWERS[node.target]] = _run_piece(node.leader, forward, leading, given, mesh, at)[
+                forward.cache
+            ]
+        return _run_piece(node, rule, strategy, inputs, mesh, at)
+
+    arguments = local_args(node, rule, piece_of(node, strategy, mesh, (0,) * len(mesh)))
+    exchanges = any(isinstance(item, Axis) for arg in arguments if isinstance(arg, list) for item in arg)
+    results = run_together(run, mesh) if exchanges else {at: run(at) for at in itertools.product(*map(range, mesh))}
     for index, (value, layout) in enumerate(zip(node.outputs, strategy.outputs, strict=True)):
         split_axes = [axis for axis, placement in enumerate(layout) if placement not in (SUM, MAX)]
         for coordinate in results:
@@ -84,7 +95,7 @@ def _check_strategy(node: Node, rule: Rule, strategy: Strategy, tensors: Mapping
             want = cut(tensors[value], layout, mesh, coordinate)
             if got.shape != want.shape:
                 raise ValueError(f"output {index} has shape {list(got.shape)} on a rank, not {list(want.shape)}")
-            if node.random_site is None:
+            if node.random_site is None and not (rule.cache is not None and value.position == rule.cache):
                 torch.testing.assert_close(got, want, equal_nan=True, **_tolerance(tensors[value]))
 
 
@@ -99,7 +110,7 @@ def _run_piece(node: Node, rule: Rule, strategy: Strategy, inputs: list[Any], me
         (local_args(node, rule, piece), node.kwargs), inputs[0].device if inputs else torch.device("cpu")
     )
     args, kwargs = map_values(arguments, lambda _: next(remaining))
-    result = node.target(*args, **kwargs)
+    result = node.target(*map_values(args, group_name, Axis), **kwargs)
     return [result if value.position is None else result[value.position] for value in node.outputs]
 
 

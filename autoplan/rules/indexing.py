@@ -8,11 +8,10 @@ import torch
 
 from autoplan import ops
 from autoplan.graph import Node
-from autoplan.rules.registry import alike, dims, rule_for
+from autoplan.rules.registry import FIRST, alike, dims, rule_for
 from autoplan.rules.rule import Piece, Rule, bind, unsplittable
 
 aten = torch.ops.aten
-FIRST = ((0,),)
 
 
 @rule_for(ops.embedding)

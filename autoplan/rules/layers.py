@@ -1,4 +1,4 @@
-"""Matmuls, attention, norms, convolutions and pooling."""
+"""Matmuls, norms, convolutions and pooling."""
 
 from __future__ import annotations
 
@@ -29,26 +29,6 @@ rule_for(*PRODUCTS)(lambda node: bind(node, PRODUCTS[node.target], linear=((0,),
 
 def _whole(count: int) -> str:
     return " ".join("_" * count)
-
-
-def _attention_operands(causal: bool, mask: Any) -> tuple[str, str, str, str]:
-    """Queries, keys, row statistics and the mask. Each of h key heads serves g query heads."""
-    # A causal row has to know its place in the sequence.
-    rows = "_" if causal else "s+"
-    return f"b+ (h+ g+) {rows} _", "b+ h+ _ _", f"b+ (h+ g+) {rows}", f", b+ (h+ g+) {rows} _" if mask else ""
-
-
-@rule_for(ops.attention)
-def attention(node: Node) -> Rule:
-    q, k, statistics, mask = _attention_operands(node.args[4], node.args[3])
-    return bind(node, f"{q}, {k}, {k}{mask} -> {q}, {statistics}", {"h": node.args[1].shape[1]})
-
-
-@rule_for(ops.attention_backward)
-def attention_backward(node: Node) -> Rule:
-    q, k, statistics, mask = _attention_operands(node.args[7], node.args[6])
-    text = f"{q}, {q}, {k}, {k}, {q}, {statistics}{mask} -> {q}, {k}, {k}{mask}"
-    return bind(node, text, {"h": node.args[2].shape[1]})
 
 
 @rule_for(aten.native_layer_norm.default)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from autoplan.graph import Node
+from autoplan import ops
+from autoplan.graph import Graph, Node
 from autoplan.layout import MAX, Shape, local_shape, local_start
+from autoplan.rules.experts import without_cache
 from autoplan.rules.rule import Piece, Rule
 from autoplan.rules.strategies import Strategy
 
@@ -16,23 +19,35 @@ def piece_of(node: Node, strategy: Strategy, mesh: Shape, coordinate: Shape) -> 
     sides = [
         list(zip(*side, strict=True)) for side in ((node.inputs, strategy.inputs), (node.outputs, strategy.outputs))
     ]
-    return Piece(
-        *(
-            [measure(value.shape, layout, mesh, coordinate) for value, layout in side]
-            for measure in (local_shape, local_start)
-            for side in sides
-        )
+    inputs, outputs, input_starts, output_starts = (
+        [measure(value.shape, layout, mesh, coordinate) for value, layout in side]
+        for measure in (local_shape, local_start)
+        for side in sides
     )
+    return Piece(inputs, outputs, input_starts, output_starts, strategy.inputs, mesh, coordinate)
 
 
 def local_args(node: Node, rule: Rule, piece: Piece) -> tuple[Any, ...]:
-    changed = rule.localize(piece) if rule.localize else {}
-    return tuple(changed.get(position, arg) for position, arg in enumerate(node.args))
+    """A rule may add arguments after the node's own. An `Axis` among them is for the caller to fill in."""
+    args = {**dict(enumerate(node.args)), **(rule.localize(piece) if rule.localize else {})}
+    return tuple(args[position] for position in range(len(args)))
+
+
+def running_rules(graph: Graph, rules: Mapping[Node, Rule], strategies: Mapping[Node, Strategy]) -> dict[Node, Rule]:
+    """The rules of a graph's nodes and reruns. A cache that another strategy may have filled is not to be read."""
+    running = {**rules, **{rerun: rules[node] for node, rerun in graph.reruns.items()}}
+    for node in graph.nodes:
+        if node.target is ops.experts_backward and node.leader is not None:
+            own = strategies[node.leader]
+            if strategies.get(graph.reruns.get(node.leader, node.leader), own) != own:
+                running[node] = without_cache(node)
+    return running
 
 
 def idle_outputs(node: Node, rule: Rule, strategy: Strategy, piece: Piece) -> list[float] | None:
     """If the rank's part is empty, which many kernels refuse, what to fill each output with instead."""
-    if rule.addend is not None and 0 not in piece.outputs[0]:
+    # A rank with no tokens of its own still serves its peers'.
+    if rule.routed or (rule.addend is not None and 0 not in piece.outputs[0]):
         return None
     operands = zip(node.inputs + node.outputs, [*piece.inputs, *piece.outputs], strict=True)
     if not any(0 in shape and 0 not in value.shape for value, shape in operands):

@@ -50,6 +50,13 @@ NONLINEAR = [
     ),
 ]
 
+_OWN_RULES = overloads("add.Tensor sub.Tensor mul.Tensor where.self masked_fill.Scalar")
+
+
+def is_pointwise(target: Any) -> bool:
+    return target in LINEAR_IN_FIRST or target in NONLINEAR or target in _OWN_RULES
+
+
 rule_for(*LINEAR_IN_FIRST)(lambda node: alike(node, "...", linear=((0,),) if isinstance(node.args[0], Value) else ()))
 rule_for(*NONLINEAR)(lambda node: alike(node, "..."))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from autoplan.errors import RuleError
 from autoplan.graph import Node
+from autoplan.layout import Layout, splits_of
 from autoplan.rules.notation import parse
 from autoplan.rules.rule import Rule, bind
 from autoplan.torch_private import OpOverload, OpOverloadPacket
@@ -15,6 +16,8 @@ from autoplan.torch_private import OpOverload, OpOverloadPacket
 Builder = Callable[[Node], Rule | None]
 BUILT_IN: dict[Any, Builder] = {}
 _REGISTERED: dict[Any, str] = {}
+# The linear sets of an op that is linear in its first input.
+FIRST = ((0,),)
 
 
 def rule_for(*targets: Any) -> Callable[[Builder], Builder]:
@@ -70,3 +73,8 @@ def wrap(indices: int | Iterable[int], rank: int) -> list[int]:
 def output_size(position: int) -> Callable[..., dict[int, Any]]:
     """For an op that is told the size of its output."""
     return lambda piece: {position: list(piece.outputs[0])}
+
+
+def axes_cutting(layout: Layout, dim: int) -> list[int]:
+    """In the order in which they cut."""
+    return [axis for split, axis in splits_of(layout) if split.dim == dim]

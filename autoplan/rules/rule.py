@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from autoplan.errors import RuleError
 from autoplan.graph import Node, Value
-from autoplan.layout import SUM, Pending, Shape
+from autoplan.layout import SUM, Layout, Pending, Shape
 from autoplan.rules.notation import ELLIPSIS, Operand, is_named, parse
 from autoplan.torch_private import OpOverload, schema
 
@@ -21,6 +21,9 @@ class Piece(NamedTuple):
     outputs: Sequence[Shape]
     input_starts: Sequence[Shape]
     output_starts: Sequence[Shape]
+    input_layouts: Sequence[Layout]
+    mesh: Shape
+    coordinate: Shape
 
 
 class Factor(NamedTuple):
@@ -52,6 +55,10 @@ class Rule:
     dense: bool = False
     # The arguments, by position, that differ for one rank's piece, such as sizes.
     localize: Localize | None = None
+    # Tokens and experts: two factors that one axis may cut together, as the op sends each token to its experts.
+    routed: tuple[str, str] | None = None
+    # The position of an output that only spares backward some work. What a rank holds in it depends on the strategy.
+    cache: int | None = None
 
 
 def unsplittable(node: Node) -> Rule:

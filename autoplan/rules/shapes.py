@@ -9,11 +9,10 @@ import torch
 
 from autoplan.graph import Node
 from autoplan.layout import Shape
-from autoplan.rules.registry import alike, dims, output_size, rule_for, wrap
+from autoplan.rules.registry import FIRST, alike, dims, output_size, rule_for, wrap
 from autoplan.rules.rule import Piece, Rule, bind, unsplittable
 
 aten = torch.ops.aten
-FIRST = ((0,),)
 
 
 def common_factors(before: Shape, after: Shape) -> tuple[list[list[str]], list[list[str]], dict[str, int]]:

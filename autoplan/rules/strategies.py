@@ -21,6 +21,8 @@ Part = tuple[int, int]
 class Cut(NamedTuple):
     factor: str
     split: Split
+    # For a cut of experts, that of the tokens which the same ranks exchange.
+    paired: Cut | None = None
 
 
 # What one mesh axis does to a node: nothing, carry the pending sum of one of its linear sets, or cut a factor.
@@ -43,11 +45,15 @@ def strategies_of(
         linear = enumerate(rule.linear)
         picks += [index for index, inputs in linear if all(node.inputs[i].dtype.is_floating_point for i in inputs)]
     for factor, size in rule.sizes.items():
+        if rule.routed and factor == rule.routed[1]:
+            continue
         inner = () if factor == rule.unbroken else (parts or {}).get(factor, ())
         picks += [(factor, part) for part in dict.fromkeys([(1, size), *sorted(inner)])]
     found: dict[tuple[Role, ...], None] = {}
     for picked in itertools.product(*(picks if ranks > 1 else [None] for ranks in mesh)):
         found.update(dict.fromkeys(_roles(picked, rule, mesh)))
+    if rule.routed:
+        found.update(dict.fromkeys([routed for roles in found for routed in _with_dispatch(roles, rule, mesh)]))
     strategies = dict.fromkeys(apply_roles(rule, roles) for roles in found)
     return [strategy for strategy in strategies if _can_reduce(node, strategy)]
 
@@ -56,9 +62,10 @@ def apply_roles(rule: Rule, roles: tuple[Role, ...]) -> Strategy:
     def place(role: Role, factors: Mapping[str, Factor], index: int | None) -> Placement:
         """`index` is an input's, or None for an output."""
         if isinstance(role, Cut):
-            if role.factor in factors:
-                dim, outer = factors[role.factor]
-                return Split(dim, outer * role.split.outer, role.split.size, role.split.depth)
+            cut = role.paired if role.paired and role.factor not in factors else role
+            if cut.factor in factors:
+                dim, outer = factors[cut.factor]
+                return Split(dim, outer * cut.split.outer, cut.split.size, cut.split.depth)
             summed = index is None or (index == rule.addend and role.factor not in rule.outputs[0])
             return rule.reduction if summed else R
         return SUM if role is not None and (index is None or index in rule.linear[role]) else R
@@ -84,6 +91,19 @@ def _roles(picked: Sequence[int | tuple[str, Part] | None], rule: Rule, mesh: Sh
             yield tuple(roles)
 
 
+def _with_dispatch(roles: tuple[Role, ...], rule: Rule, mesh: Shape) -> Iterator[tuple[Role, ...]]:
+    """Any of the axes that cut the tokens may cut the experts too, so long as each rank gets some."""
+    assert rule.routed is not None
+    tokens, experts = rule.routed
+    cuts = {axis: role for axis, role in enumerate(roles) if isinstance(role, Cut) and role.factor == tokens}
+    count = rule.sizes.get(experts, 1)
+    for axes in (chosen for n in range(len(cuts)) for chosen in itertools.combinations(cuts, n + 1)):
+        splits = split_in_turn(0, 1, count, [mesh[axis] for axis in axes])
+        if not (splits[-1].depth or _idles_a_rank(splits[-1], mesh[axes[-1]])):
+            changed = {axis: Cut(experts, split, cuts[axis]) for axis, split in zip(axes, splits, strict=True)}
+            yield tuple(changed.get(axis, role) for axis, role in enumerate(roles))
+
+
 def _holds(factor: str, roles: Sequence[Role], rule: Rule, mesh: Shape) -> bool:
     layout: Layout = tuple(role.split if isinstance(role, Cut) and role.factor == factor else R for role in roles)
     for split, ranks in zip(layout, mesh, strict=True):
@@ -93,9 +113,13 @@ def _holds(factor: str, roles: Sequence[Role], rule: Rule, mesh: Shape) -> bool:
             return False
         # 48 heads over 32 ranks would idle a quarter of them. Views and attention do not carry such a split.
         merged = factor in rule.compound or split.outer * split.size != rule.sizes[factor]
-        if merged and -(-split.size // ranks) * (ranks - 1) >= split.size:
+        if merged and _idles_a_rank(split, ranks):
             return False
     return is_consistent(layout)
+
+
+def _idles_a_rank(split: Split, ranks: int) -> bool:
+    return -(-split.size // ranks) * (ranks - 1) >= split.size
 
 
 def _can_reduce(node: Node, strategy: Strategy) -> bool:

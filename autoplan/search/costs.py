@@ -14,6 +14,8 @@ from autoplan.graph import Node, Value
 from autoplan.layout import Layout, Shape, Split, local_shape, window
 from autoplan.rules import Strategy
 from autoplan.schedule import Move
+from autoplan.search.exchanges import exchanges, is_causal
+from autoplan.search.expert_load import EXPERT_OPS, expert_work
 from cost_models import Attention, Cluster, Group, Kernel, Matmul, Streaming, collective_time, kernel_time
 
 aten = torch.ops.aten
@@ -92,9 +94,34 @@ class Machine:
             return 0.0
         inputs = [self.local(value, layout) for value, layout in zip(node.inputs, strategy.inputs, strict=True)]
         outputs = [self.local(value, layout) for value, layout in zip(node.outputs, strategy.outputs, strict=True)]
-        kernel, tuning = kernel_of(node, inputs, outputs), self.cluster.kernels
+        return self._kernels_time(node, inputs, outputs) + self.exchange_time(node, strategy)
+
+    def exchange_time(self, node: Node, strategy: Strategy) -> float:
+        """The part of a node's time that it waits for other ranks."""
+        time = 0.0
+        for axis, size in exchanges(node, strategy.inputs, self.mesh):
+            # In a swap nothing stays behind, and what is sent is first packed.
+            ranks, is_swap = self.mesh[axis], is_causal(node)
+            sent = size * ranks // (ranks - 1) if is_swap else size
+            time += collective_time(self.cluster, "all_to_all", sent, self.groups[axis])
+            time += self._stream(4 * size) if is_swap else 0.0
+        return time
+
+    def _kernels_time(self, node: Node, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> float:
+        tuning = self.cluster.kernels
+        if node.target in EXPERT_OPS:
+            work = expert_work(node, inputs, outputs)
+            matmuls = work.experts * sum(kernel_time(self.cluster, each) for each in work.matmuls)
+            streaming = self._stream(work.streamed_bytes) + work.streaming_kernels * tuning.launch_time
+            return matmuls / tuning.sustained_matmul_share + streaming
+        kernel = kernel_of(node, inputs, outputs)
         shares = {Matmul: tuning.sustained_matmul_share, Attention: tuning.sustained_attention_share, Streaming: 1}
-        return kernel_time(self.cluster, kernel) / shares[type(kernel)]
+        time = kernel_time(self.cluster, kernel) / shares[type(kernel)]
+        if isinstance(kernel, Attention) and kernel.causal and kernel.query_length < node.inputs[0].shape[2]:
+            # Four calls in place of one, whose outputs are merged, or whose gradients of keys and values are added up.
+            merged = 8 * node.inputs[2].nbytes(inputs[2]) if kernel.backward else 5 * node.inputs[0].nbytes(inputs[0])
+            time += self._stream(merged) + 3 * (tuning.attention_launches + 3) * tuning.launch_time
+        return time
 
     def move_time(self, value: Value, move: Move) -> tuple[float, float]:
         """The time of the copies that a move makes on the device, and its time on a link."""
@@ -139,6 +166,8 @@ def kernel_of(node: Node, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> 
         return Attention(
             batch, heads, keys[1], length, keys[2], width, node.args[7 if backward else 4], backward, dtype
         )
+    if target in EXPERT_OPS:
+        return expert_work(node, inputs, outputs).as_one_matmul
     if (sizes := _matmul_sizes(node, inputs, outputs[0])) is not None:
         return Matmul(*sizes, dtype)
     moved = [value.nbytes(shape) for value, shape in zip(node.inputs + node.outputs, [*inputs, *outputs], strict=True)]

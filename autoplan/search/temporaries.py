@@ -10,6 +10,8 @@ import torch
 from autoplan import ops
 from autoplan.graph import SMALL_OUTPUT_BYTES, Graph, Node
 from autoplan.layout import Shape
+from autoplan.search.exchanges import is_causal
+from autoplan.search.expert_load import EXPERT_OPS, expert_work
 
 # Tensors like the first input, in fp32 or wider: for a wide input, and for a 16-bit one.
 _COPIES = {
@@ -23,13 +25,9 @@ _COPIES = {
 
 def temporary_bytes(node: Node, inputs: Sequence[Shape], on_gpu: bool) -> int:
     if node.target in (ops.attention, ops.attention_backward):
-        backward = node.target is ops.attention_backward
-        if on_gpu or not (node.args[9] or node.args[10] if backward else node.args[6]):
-            return 0
-        # With dropout a CPU has no fused kernel, and holds whole matrices of scores.
-        query, key = inputs[backward], inputs[backward + 1]
-        width = max(node.inputs[backward].dtype.itemsize, 4)
-        return width * ((3 + backward) * math.prod(query[:3]) * key[2] + 6 * math.prod(query))
+        return _scores_bytes(node, inputs) * (not on_gpu) + _blocks_bytes(node, inputs)
+    if node.target in EXPERT_OPS:
+        return expert_work(node, inputs).temporary_bytes
     if node.target in (ops.embedding, ops.embedding_backward, ops.pick, ops.place):
         # Shifted indices, masks and masked values.
         return 3 * node.inputs[1].nbytes(inputs[1])
@@ -38,6 +36,24 @@ def temporary_bytes(node: Node, inputs: Sequence[Shape], on_gpu: bool) -> int:
     dtype = node.inputs[0].dtype
     wide = torch.promote_types(dtype, torch.float32)
     return math.ceil(_COPIES[node.target][wide != dtype] * wide.itemsize * math.prod(inputs[0]))
+
+
+def _scores_bytes(node: Node, inputs: Sequence[Shape]) -> int:
+    """With dropout a CPU has no fused kernel, and holds whole matrices of scores."""
+    backward = node.target is ops.attention_backward
+    if not (node.args[9] or node.args[10] if backward else node.args[6]):
+        return 0
+    query, key = inputs[backward], inputs[backward + 1]
+    width = max(node.inputs[backward].dtype.itemsize, 4)
+    return width * ((3 + backward) * math.prod(query[:3]) * key[2] + 6 * math.prod(query))
+
+
+def _blocks_bytes(node: Node, inputs: Sequence[Shape]) -> int:
+    """For a stretch of causal rows: the swapped halves, each tile's results, and its gradients of keys and values."""
+    if not is_causal(node) or inputs[0][2] == node.inputs[0].shape[2]:
+        return 0
+    rows, *others = (value.nbytes(shape) for value, shape in zip(node.inputs, inputs, strict=True))
+    return 3 * rows if node.target is ops.attention else 4 * rows + others[1] + others[2]
 
 
 def runtime_bytes(graph: Graph) -> int:

@@ -6,6 +6,8 @@ Each takes four sizes from 2 to 7 and returns a function and its arguments.
 import torch
 import torch.nn.functional as F
 
+from autoplan.mixture import experts
+
 aten = torch.ops.aten
 
 
@@ -33,6 +35,11 @@ def written_slice(t, u):
 
 def attention(**settings):
     return lambda *tensors: F.scaled_dot_product_attention(*tensors, **settings)
+
+
+def routed(tokens, count):
+    """Some choices name no expert."""
+    return x(tokens, 3), ids(count + 2, tokens, 2) - 1, x(tokens, 2)
 
 
 def batch_norm(training):
@@ -103,6 +110,37 @@ SAMPLES = {
     ),
     "linear": lambda a, b, c, d: (F.linear, x(a, b, c), x(d, c), x(d)),
     "causal_attention": lambda a, b, c, d: (attention(is_causal=True), x(a, b, c, 4), x(a, b, c, 4), x(a, b, c, 4)),
+    "long_causal_attention": lambda a, b, c, d: (
+        attention(is_causal=True, enable_gqa=True),
+        x(1, 2, 4 * c + d, 4),
+        x(1, 1, 4 * c + d, 4),
+        x(1, 1, 4 * c + d, 3 + a % 2),
+    ),
+    "gated_experts": lambda a, b, c, d: (
+        experts,
+        *routed(a * 2, b),
+        x(b, 2 * d, 3),
+        x(b, c, d),
+    ),
+    "biased_experts": lambda a, b, c, d: (
+        lambda *t: experts(
+            *t[:5], lambda h: h[:, ::2].clamp(max=1) * h[:, 1::2], up_bias=t[5], down_bias=t[6]
+        ),
+        *routed(a, b),
+        x(b, 2 * d, 3),
+        x(b, c, d).detach(),
+        x(b, 2 * d),
+        x(b, c),
+    ),
+    "plain_experts": lambda a, b, c, d: (experts, *routed(a, b), x(b, d, 3), x(b, c, d)),
+    "experts_that_mix_columns": lambda a, b, c, d: (
+        lambda *t: experts(*t[:5], lambda h: h.softmax(1), up_bias=t[5]),
+        *routed(a, b),
+        x(b, d, 3),
+        x(b, c, d),
+        x(b, d),
+    ),
+    "histogram": lambda a, b, c, d: (lambda t: t.histc(c, -1, 1), x(a, b).detach()),
     "grouped_attention": lambda a, b, c, d: (
         attention(enable_gqa=True),
         x(a, 2 * b, c, 4),

@@ -1,0 +1,33 @@
+"""A linear layer for each group of rows. A rank may hold only the matrices from `start` on; other rows give 0."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from autoplan.ops.routing import Route, add_outer_products, multiply
+
+
+def grouped_linear(x: Tensor, ids: Tensor, weight: Tensor, start: int) -> Tensor:
+    return _product(x, ids - start, weight)
+
+
+def grouped_weight_grad(grad: Tensor, ids: Tensor, x: Tensor, held: int, start: int) -> Tensor:
+    return _outer_products(grad, ids - start, x, held)
+
+
+@torch.library.custom_op("autoplan::grouped_linear", mutates_args=())
+def _product(x: Tensor, ids: Tensor, weight: Tensor) -> Tensor:
+    route = Route(ids.unsqueeze(1), len(weight))
+    return route.collect(multiply(route.dispatch(x), weight.mT, route.segments())).squeeze(1)
+
+
+@torch.library.custom_op("autoplan::grouped_weight_grad", mutates_args=())
+def _outer_products(grad: Tensor, ids: Tensor, x: Tensor, held: int) -> Tensor:
+    route, total = Route(ids.unsqueeze(1), held), x.new_zeros(held, grad.shape[1], x.shape[1])
+    add_outer_products(total, route.dispatch(grad), route.dispatch(x), route.segments())
+    return total
+
+
+_product.register_fake(lambda x, ids, weight: x.new_empty(len(x), weight.shape[1]))
+_outer_products.register_fake(lambda grad, ids, x, held: x.new_empty(held, grad.shape[1], x.shape[1]))

@@ -1,0 +1,67 @@
+"""The exchanges that attention and experts make while they run. Groups go by name, as a compiled op can take those."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+process_group = dist.distributed_c10d._resolve_process_group
+
+
+@dataclass(frozen=True)
+class Axis:
+    """In one rank's call, stands for the name of its group along a mesh axis."""
+
+    index: int
+
+
+class Peers(Protocol):
+    rank: int
+    size: int
+
+    def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """An all-to-all of rows, with their count for each rank."""
+        ...
+
+
+class _Group:
+    def __init__(self, name: str) -> None:
+        self.group = process_group(name)
+        self.rank, self.size = self.group.rank(), self.group.size()
+
+    def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        # The fake process group may write nothing, and counts must be plausible all the same.
+        rows = rows.contiguous()
+        is_counts = rows.dtype == torch.int64 and sent == received
+        arrived = rows.clone() if is_counts else rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(arrived, rows, received, sent, group=self.group)
+        return arrived
+
+
+# The rule checker has no processes, and puts its own peers here.
+stand_ins: ContextVar[Mapping[str, Peers] | None] = ContextVar("stand_ins", default=None)
+
+
+def peers_of(groups: Sequence[str]) -> list[Peers]:
+    known = stand_ins.get()
+    return [known[name] if known else _Group(name) for name in groups]
+
+
+@torch.library.custom_op("autoplan::mirror", mutates_args=(), schema="(Tensor[] tensors, str[] groups) -> Tensor[]")
+def mirror(tensors: list[Tensor], groups: list[str]) -> list[Tensor]:
+    """Swap tensors with the rank that is as far from the last as this one is from the first."""
+    message = torch.cat([x.contiguous().view(-1).view(torch.uint8) for x in tensors])
+    for peers in peers_of(groups):
+        sizes = [len(message) * (rank == peers.size - 1 - peers.rank) for rank in range(peers.size)]
+        message = peers.exchange(message, sizes, sizes)
+    parts = message.split([x.nbytes for x in tensors])
+    return [part.clone().view(x.dtype).view(x.shape) for part, x in zip(parts, tensors, strict=True)]
+
+
+mirror.register_fake(lambda tensors, groups: [x.new_empty(x.shape) for x in tensors])
