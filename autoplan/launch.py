@@ -6,6 +6,7 @@ import datetime
 import logging
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import traceback
@@ -50,6 +51,8 @@ def run_ranks(count: int, function: Callable[..., Any], *args: Any) -> list[Any]
 
 
 def _rank(rank: int, count: int, folder: Path, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    # Torch interrupts a rank whose parent dies. Python's own handler would wait for a collective to return.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     try:

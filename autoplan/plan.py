@@ -24,7 +24,7 @@ MOST_DEVICES = 2**20
 def _check_placement(text: str) -> str:
     if not is_placement(text):
         raise ValueError(f"{text!r} is not a placement such as R or S0")
-    return text.strip().upper()
+    return text.strip().upper().replace("PMAX", "Pmax")
 
 
 def _check_size(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -43,7 +43,8 @@ def _cluster_keys(value: Any) -> Any:
 
 _WORD = BeforeValidator(plain_word)
 Word = Annotated[str, _WORD]
-Placements = Annotated[list[Annotated[str, AfterValidator(_check_placement)]], Field(max_length=MOST_AXES)]
+_SPELLING = Field(json_schema_extra={"pattern": r"^(R|P|Pmax|S-?[0-9]+(/[0-9]+)?(:[0-9]+)?(@[0-9]+)?)$"})
+Placements = Annotated[list[Annotated[str, AfterValidator(_check_placement), _SPELLING]], Field(max_length=MOST_AXES)]
 Amount = Annotated[float, Field(ge=0, lt=1e30)]
 Count = Annotated[int, Field(ge=0, lt=2**80)]
 Bytes = Annotated[Count, BeforeValidator(_size)]
@@ -220,6 +221,8 @@ class Origin(_Part):
 
 
 class Plan(_Part):
+    """How one model, with inputs of one shape, is split over one mesh, and what that is predicted to take."""
+
     format_version: Literal[1] = 1
     origin: Origin | None = None
     mesh: Mesh

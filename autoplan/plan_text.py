@@ -22,6 +22,15 @@ def plan_text(plan: BaseModel) -> str:
     return _one_entry_per_line(plan.model_dump(mode="json")) + "\n"
 
 
+def schema_text(model: type[BaseModel]) -> str:
+    """The JSON Schema of plans as they are written. Reading is more tolerant."""
+    schema = model.model_json_schema()
+    plan = schema["$defs"][model.__name__] if "$ref" in schema else schema
+    plan["properties"]["$schema"] = {"type": "string"}
+    plan["required"].insert(0, "format_version")
+    return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}, indent=1) + "\n"
+
+
 def read_plan(path: str | os.PathLike[str], model: type[P], newest_version: int) -> P:
     name = repr(os.fspath(path))
     try:

@@ -5,20 +5,8 @@ import sys
 import pytest
 
 import autoplan
-from autoplan.cli.main import main
 
 JOB = ["tiny-llama", "--cluster", "H100", "--mesh", "2x2", "--batch", "64", "--seq", "1024"]
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def call(*words):
-        monkeypatch.setattr(sys, "argv", ["autoplan", *map(str, words)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_plan_prints_and_saves_and_saved_plans_compare(run, tmp_path):
@@ -59,6 +47,8 @@ def test_verify_trains_both_ways(run):
         ("plan llama3-8 --mesh 2", 2, "llama3-8b"),
         ("plan mlp --mesh 2 --pin weight", 2, "PATTERN=R,S0"),
         ("plan mlp --mesh 2 -o no/such/plan.json", 2, "folder does not exist"),
+        ("plan mlp --mesh 2 --batch 0", 2, "--batch must be"),
+        ("explain no-such-plan.json", 2, "No such file"),
         ("compare a.json b.json --mesh 2", 2, "need a model"),
         ("verify mlp --nproc 3 --mesh 2,2", 2, "has 4 ranks"),
     ],

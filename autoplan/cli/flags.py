@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from autoplan import plan
 from autoplan.errors import InputError
 from autoplan.options import Options
 
@@ -20,6 +21,7 @@ Mesh = Annotated[str | None, typer.Option(help="The mesh's shape, such as 8,8. T
 Batch = Annotated[int | None, typer.Option(help="The global batch.")]
 Seq = Annotated[int | None, typer.Option(help="The sequence length.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
+Recipes = Annotated[bool, typer.Option("--recipes", help="Cost the well-known recipes too, to show beside the plan.")]
 Command = Callable[..., None]
 
 
@@ -67,9 +69,20 @@ def with_options(*left_out: str) -> Callable[[Command], Command]:
     return decorate
 
 
-def mesh_shape(text: str | None) -> tuple[int, ...]:
-    if text is None:
+def origin(model: str, batch: int | None, seq: int | None) -> plan.Origin:
+    for flag, size in (("--batch", batch), ("--seq", seq)):
+        if size is not None and not 0 < size < 2**63:
+            raise InputError(f"{flag} must be between 1 and the model's limit, not {str(size)[:40]}.")
+    return plan.Origin(model=model, batch=batch, seq=seq)
+
+
+def devices(mesh: str | None) -> tuple[int, ...]:
+    if mesh is None:
         raise InputError("Give the mesh's shape, such as --mesh 8,8.")
+    return plan.Mesh.of(mesh_shape(mesh)).shape
+
+
+def mesh_shape(text: str) -> tuple[int, ...]:
     sizes = re.split(r"\s*[,x\u00d7*]\s*|\s+", text.strip().lower().strip("()[]").strip().removesuffix(","))
     if not all(re.fullmatch(r"[0-9]{1,9}", size) for size in sizes):
         raise InputError(f"The mesh {text[:80]!r} is not a shape such as 8 or 8,8.")

@@ -1,13 +1,20 @@
-"""Several plans in one table."""
+"""Several plans in one table, and what differs between two."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from autoplan.plan import Plan
-from autoplan.report.text import table
+from autoplan.report import tables
+from autoplan.report.names import folded, pattern_of
+from autoplan.report.text import Table, paragraphs
+from autoplan.report.wording import sentence
 from cost_models import format_bytes, format_seconds
+
+Names = tuple[str, str]
+ABSENT = "-"
 
 
 def comparison_records(plans: Mapping[str, Plan]) -> list[dict[str, Any]]:
@@ -18,18 +25,92 @@ def comparison_records(plans: Mapping[str, Plan]) -> list[dict[str, Any]]:
 
 
 def comparison_table(plans: Mapping[str, Plan]) -> str:
-    first, baseline = next((name, plan.estimate.step_time_s) for name, plan in plans.items())
-    rows = [("Plan", "Fits", "Predicted step", f"Ratio to {first}", "Communication", "Predicted memory")]
-    for name, plan in plans.items():
-        estimate = plan.estimate
-        rows.append(
-            (
-                name,
-                "yes" if plan.fits else "no",
-                format_seconds(estimate.step_time_s),
-                f"{estimate.step_time_s / baseline:.2f}" if baseline else "-",
-                format_seconds(estimate.time_s.get("communication", 0.0)),
-                format_bytes(estimate.peak_memory_bytes),
-            )
+    return paragraphs(tables.side_by_side([(name, plan.fits, plan.estimate) for name, plan in plans.items()]))
+
+
+def differences(names: Names, a: Plan, b: Plan) -> str:
+    """What `b` does otherwise than `a`, and what that is predicted to cost."""
+    if a.model_dump(exclude={"alternatives"}) == b.model_dump(exclude={"alternatives"}):
+        return paragraphs([f"{names[0]} and {names[1]} are the same plan."])
+    notes = []
+    if a.shapes != b.shapes:
+        notes.append("These plans are for different models.")
+    elif a.program.fingerprint != b.program.fingerprint:
+        notes.append("These plans are for different input shapes, precisions or versions of the model.")
+    times = [{tables.cause_name(c): s for c, s in plan.estimate.time_s.items()} for plan in (a, b)]
+    by_module = [{m.name or "(model)": sum(m.time_s.values()) for m in p.profile.modules} for p in (a, b) if p.profile]
+    modules = _changes(
+        "Predicted time by module", names, by_module if len(by_module) == 2 else [{}, {}], format_seconds
+    )
+    return paragraphs(
+        [f"{name}: {text}." for name, plan in zip(names, (a, b), strict=True) if (text := sentence(plan))] + notes,
+        _settings(names, a, b),
+        _layouts(names, a, b),
+        _collectives(names, a, b),
+        _changes("Predicted time", names, times, format_seconds),
+        modules._replace(rows=modules.rows[: tables.DEAREST]),
+        _changes("Predicted memory", names, [a.estimate.memory_bytes, b.estimate.memory_bytes], format_bytes),
+    )
+
+
+def _settings(names: Names, a: Plan, b: Plan) -> Table:
+    before, after = (
+        dict(_leaves("", plan.model_dump(include={"origin", "mesh", "settings", "cluster"}))) for plan in (a, b)
+    )
+    if a.cluster.name != b.cluster.name:
+        # Two presets differ in nearly everything.
+        before, after = (
+            {k: v for k, v in x.items() if k == "cluster.name" or "cluster." not in k} for x in (before, after)
         )
-    return "\n".join(table(rows, right={2, 3, 4, 5}))
+    rows = [(key.removeprefix("settings."), before.get(key, ABSENT), after.get(key, ABSENT)) for key in before | after]
+    return Table(("Made with", *names), [row for row in rows if row[1] != row[2]])
+
+
+def _leaves(path: str, data: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(data, dict):
+        for key, item in data.items():
+            yield from _leaves(f"{path}.{key}" if path else key, item)
+    elif isinstance(data, (list, tuple)):
+        yield path, ",".join(map(str, data))
+    elif data is not None:
+        yield path, format_bytes(data) if path.endswith(("memory_bytes", "memory", "reserve")) else str(data)
+
+
+def _layouts(names: Names, a: Plan, b: Plan) -> Table:
+    before, after = (p.parameters | {f"input:{name}": layout for name, layout in p.inputs.items()} for p in (a, b))
+    groups: dict[tuple[str, str, str], list[str]] = {}
+    for name in before | after:
+        first, second = (",".join(layouts.get(name, [ABSENT])) for layouts in (before, after))
+        groups.setdefault((pattern_of(name), first, second), []).append(name)
+    variants = Counter(pattern for pattern, _, _ in groups)
+    rows = [
+        (folded(members, variants[pattern] == 1), str(len(members)), first, second)
+        for (pattern, first, second), members in groups.items()
+        if first != second
+    ]
+    return Table(("Layouts", "Count", *names), rows, {1}, "All parameters and inputs have the same layouts.")
+
+
+def _collectives(names: Names, a: Plan, b: Plan) -> Table:
+    before, after = map(tables.collective_totals, (a, b))
+    rows = [
+        (
+            key[1],
+            str(key[0]),
+            *(f"{x[key][0]}, {format_bytes(x[key][1])}" if key in x else ABSENT for x in (before, after)),
+        )
+        for key in sorted(before | after)
+        if before.get(key) != after.get(key)
+    ]
+    return Table(("Collectives per step", "Axis", *names), rows, {2, 3})
+
+
+def _changes(what: str, names: Names, amounts: list[Any], text: Callable[[float], str]) -> Table:
+    before, after = amounts
+    changes = {key: after.get(key, 0) - before.get(key, 0) for key in before | after}
+    rows = [
+        (key, text(before.get(key, 0)), text(after.get(key, 0)), f"{'+' if change > 0 else '-'}{text(abs(change))}")
+        for key, change in sorted(changes.items(), key=lambda item: -abs(item[1]))
+        if abs(change) > 1e-9 * before.get(key, 0)
+    ]
+    return Table((what, *names, "Change"), rows, {1, 2, 3})

@@ -1,78 +1,87 @@
-"""What `print(plan)` shows."""
+"""One plan as text: in short for `print(plan)`, and in full for `autoplan explain`."""
 
 from __future__ import annotations
 
-import re
-from collections import Counter
 from typing import TYPE_CHECKING
 
-from autoplan.report.text import printable, table
+from autoplan.report import tables
+from autoplan.report.text import paragraphs
+from autoplan.report.wording import sentence
 from cost_models import format_bytes, format_seconds
 
 if TYPE_CHECKING:
     from autoplan.plan import Plan
 
-MOST_ROWS = 40
-_NAMES = {"communication": "exposed communication"}
+UNPINNED = "without pins"
+NO_PROFILE = "This plan was saved without a profile. Plan again to see what each axis does, and what is dearest."
+ALL_SPLIT = "Every op has a rule, so none is forced to run replicated."
 
 
 def summary(plan: Plan) -> str:
-    sections = [_headline(plan), _modules(plan), _collectives(plan), _replicated(plan)]
-    return "\n\n".join("\n".join(lines) for lines in sections if lines)
-
-
-def _headline(plan: Plan) -> list[str]:
-    estimate, solver, limit = plan.estimate, plan.solver, plan.settings.memory_bytes
-    times = ", ".join(
-        f"{_NAMES.get(cause, cause)} {format_seconds(seconds)}" for cause, seconds in estimate.time_s.items() if seconds
+    return paragraphs(
+        _headline(plan, with_causes=True),
+        tables.layouts(plan),
+        tables.collectives(plan),
+        tables.replicated_ops(plan),
+        tables.alternatives(plan),
+        price_of_pins(plan),
     )
+
+
+def explanation(plan: Plan) -> str:
+    return paragraphs(
+        _headline(plan, with_causes=False),
+        tables.axes(plan),
+        tables.time_by_cause(plan),
+        tables.memory_by_cause(plan),
+        tables.layouts(plan),
+        tables.time_by_module(plan),
+        tables.collectives(plan),
+        tables.dearest_collectives(plan),
+        tables.replicated_ops(plan, ALL_SPLIT),
+        tables.alternatives(plan),
+        price_of_pins(plan),
+        [] if plan.profile else [NO_PROFILE],
+    )
+
+
+def title(plan: Plan) -> str:
+    model = f"{plan.origin.model} on " if plan.origin else ""
+    shape = " x ".join(map(str, plan.mesh.shape))
+    return f"Plan ({plan.settings.strategy}) for {model}{shape} devices of {plan.cluster.name}"
+
+
+def figures(plan: Plan, with_causes: bool = False) -> dict[str, str]:
+    estimate, solver, limit = plan.estimate, plan.solver, plan.settings.memory_bytes
+    times = ", ".join(f"{tables.cause_name(cause)} {format_seconds(s)}" for cause, s in estimate.time_s.items() if s)
     sizes = ", ".join(f"{cause} {format_bytes(size)}" for cause, size in estimate.memory_bytes.items())
-    room = f" of {format_bytes(limit)}" if limit else ""
+    room = (f" of {format_bytes(limit)}" if limit else "") + ", which does not fit" * (not plan.fits)
     tokens = f"{estimate.tokens_per_s:,.0f} tokens/s, " if estimate.tokens_per_s else ""
     notes = [f"stopped by {solver.stopped_by}"] * bool(solver.stopped_by) + solver.reductions
-    lines = [
-        f"Plan ({plan.settings.strategy}) for {' x '.join(map(str, plan.mesh.shape))} devices of {plan.cluster.name}",
-        f"Predicted step:   {format_seconds(estimate.step_time_s)} ({times})",
-        f"Predicted rate:   {tokens}MFU {estimate.mfu:.1%}",
-        f"Predicted memory: {format_bytes(estimate.peak_memory_bytes)}{room} ({sizes})",
-        f"Solver:           {'; '.join([f'{solver.status}, within {solver.gap:.2%} of the bound', *notes])}",
+    return {
+        "Predicted step": format_seconds(estimate.step_time_s) + f" ({times})" * with_causes,
+        "Predicted rate": f"{tokens}MFU {estimate.mfu:.1%}",
+        "Predicted memory": format_bytes(estimate.peak_memory_bytes) + room + f" ({sizes})" * with_causes,
+        "Solver": "; ".join([f"{solver.status}, within {solver.gap:.2%} of the bound", *notes]),
+    }
+
+
+def price_of_pins(plan: Plan) -> list[str]:
+    free = next((each for each in plan.alternatives if each.name == UNPINNED), None)
+    if free is None:
+        return []
+    slower, fuller = (getattr(plan.estimate, x) - getattr(free, x) for x in ("step_time_s", "peak_memory_bytes"))
+    memory = f"{format_bytes(abs(fuller))} {'more' if fuller > 0 else 'less'}" if fuller else "the same"
+    if slower <= 0:
+        return [f"The pins are predicted to cost no time, and the plan takes {memory} memory with them."]
+    cause = max(plan.estimate.time_s, key=lambda c: plan.estimate.time_s[c] - free.time_s.get(c, 0), default="")
+    percent = f" ({slower / free.step_time_s:.1%})" if free.step_time_s else ""
+    return [
+        f"The pins are predicted to cost {format_seconds(slower)} a step{percent}, most of it in "
+        f"{tables.cause_name(cause)}, and the plan takes {memory} memory with them."
     ]
-    return [printable(line) for line in lines]
 
 
-def _modules(plan: Plan) -> list[str]:
-    """One row for each module, with repeated layers folded."""
-    modules: dict[str, list[str]] = {}
-    for name, layout in plan.parameters.items():
-        module, _, parameter = name.rpartition(".")
-        modules.setdefault(module, []).append(f"{parameter} {list(plan.shapes.get(name, ()))} {','.join(layout)}")
-    groups: dict[tuple[str, str], list[str]] = {}
-    for module, parameters in modules.items():
-        groups.setdefault((re.sub(r"(?<![^.])\d+(?![^.])", "*", module), "; ".join(parameters)), []).append(module)
-    rows = [
-        (pattern if len(names) > 1 else names[0] or "(model)", str(len(names)), parameters)
-        for (pattern, parameters), names in groups.items()
-    ]
-    more = [f"and {len(rows) - MOST_ROWS} more; see plan.parameters"] * (len(rows) > MOST_ROWS)
-    return table([("Module", "Count", "Parameters and their layouts"), *rows[:MOST_ROWS]], right={1}) + more
-
-
-def _collectives(plan: Plan) -> list[str]:
-    counts: Counter[tuple[int, str]] = Counter()
-    sizes: Counter[tuple[int, str]] = Counter()
-    for collective in plan.collectives:
-        counts[collective.axis, collective.kind] += collective.count
-        sizes[collective.axis, collective.kind] += collective.count * collective.bytes
-    names = dict(enumerate(plan.mesh.names or ()))
-    rows = [
-        (kind, names.get(axis, str(axis)), str(n), format_bytes(sizes[axis, kind]))
-        for (axis, kind), n in sorted(counts.items())
-    ]
-    return table([("Collective", "Axis", "Per step", "Size"), *rows], right={2, 3}) if rows else ["No collectives."]
-
-
-def _replicated(plan: Plan) -> list[str]:
-    rows = [(op.op, str(op.count), format_seconds(op.time_s), op.line) for op in plan.replicated_ops[:MOST_ROWS]]
-    return (
-        table([("Replicated, for lack of a rule", "Count", "Predicted", "Where"), *rows], right={1, 2}) if rows else []
-    )
+def _headline(plan: Plan, with_causes: bool) -> list[str]:
+    words = [f"{text}."] if (text := sentence(plan)) else []
+    return [title(plan), *words, *(f"{name + ':':<18}{text}" for name, text in figures(plan, with_causes).items())]

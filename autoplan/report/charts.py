@@ -1,0 +1,38 @@
+"""The shapes of the page's charts. A chart is `WIDTH` wide, and the template adds its labels and colours."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+WIDTH = 960
+FULL = 1000
+
+
+class Area(NamedTuple):
+    cause: str
+    path: str
+
+
+class Tick(NamedTuple):
+    at: float
+    text: str
+
+
+def stacked(series: Mapping[str, Sequence[float]], height: float, full: float = FULL) -> list[Area]:
+    """Each series on top of those before it. They are drawn from the floor, so the last comes first."""
+    areas: list[Area] = []
+    tops: list[float] = []
+    for cause, amounts in series.items():
+        tops = [below + amount for below, amount in itertools.zip_longest(tops, amounts, fillvalue=0)]
+        corners, done = [], 0
+        for top, run in itertools.groupby(tops):
+            done += len(list(run))
+            corners.append(f"V{height * (1 - min(1, top / full)):.1f}H{WIDTH * done / len(tops):.1f}")
+        areas.insert(0, Area(cause, f"M0 {height}{''.join(corners)}V{height}Z"))
+    return areas
+
+
+def ticks(most: float, length: float, text: Callable[[float], str], count: int = 4) -> list[Tick]:
+    return [Tick(length * index / count, text(most * index / count)) for index in range(count + 1)]

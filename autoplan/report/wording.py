@@ -1,0 +1,81 @@
+"""A plan in one sentence, in the words of the field."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from autoplan.plan import AxisUse, Plan, Recomputed
+
+# An axis is not said to do what it does for less than this share of the work.
+LEAST_SHARE = 0.1
+_SHARDED = {"fsdp": "FSDP", "zero2": "ZeRO-2", "zero1": "ZeRO-1"}
+
+
+def sentence(plan: Plan) -> str:
+    """Empty for a plan that was saved without a profile."""
+    if plan.profile is None:
+        return ""
+    text = ", ".join([*_axes(plan.profile.axes), *_recomputation(plan.profile.recomputed)]) or "one device"
+    return text[0].upper() + text[1:]
+
+
+def use_of(axis: AxisUse) -> str:
+    """What one axis does, such as "tensor and sequence parallel"."""
+    shares = {split: share for split, share in axis.splits.items() if share >= LEAST_SHARE}
+    names = {_name(axis, split): share for split, share in shares.items()}
+    if len(names) > 1:
+        return " with ".join(f"{name} ({share:.0%} of the work)" for name, share in names.items())
+    return next(iter(names), "no matmuls to split")
+
+
+def _name(axis: AxisUse, split: str) -> str:
+    sharded = _SHARDED.get(axis.weights)
+    match split:
+        case "data":
+            return sharded or "data parallel"
+        case "context" if sharded:
+            return f"context parallel with {sharded}"
+        case "tensor" if axis.sequence_parallel:
+            return "tensor and sequence parallel"
+        case "replicated":
+            return f"replicated work with {sharded}" if sharded else "replicated"
+    return f"{split} parallel"
+
+
+def _axes(axes: Sequence[AxisUse]) -> list[str]:
+    """Neighbouring axes that do the same are told as one."""
+    phrases: list[str] = []
+    crossed = False
+    for use, alike in itertools.groupby((axis for axis in axes if axis.devices > 1), use_of):
+        group = list(alike)
+        devices, nodes = math.prod(axis.devices for axis in group), math.prod(axis.nodes for axis in group)
+        if nodes > 1:
+            where = f"over {nodes} nodes" if nodes == devices else f"over {devices} devices on {nodes} nodes"
+        elif crossed and phrases[-1].endswith("nodes") and devices == _within_nodes(axes):
+            where = "inside each"
+        else:
+            where = f"over {devices} devices" + " of a node" * crossed
+        crossed |= nodes > 1
+        phrases.append(f"{use} {where}")
+    return phrases
+
+
+def _within_nodes(axes: Sequence[AxisUse]) -> int:
+    return math.prod(axis.devices // (axis.nodes or 1) for axis in axes)
+
+
+def _recomputation(recomputed: Sequence[Recomputed]) -> list[str]:
+    """Kinds that are rerun in as many layers are told together."""
+    kinds: dict[tuple[int, int], list[str]] = {}
+    for each in recomputed:
+        kinds.setdefault((each.layers, each.of), []).append(each.what)
+    phrases = []
+    for (layers, of), names in kinds.items():
+        what = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+        where = "outside the layers" if not layers else f"in {layers} of {of} layers"
+        phrases.append(f"{what} recomputed {where}")
+    return phrases

@@ -1,0 +1,57 @@
+import ast
+
+import pytest
+import torch
+from torch import nn
+
+import autoplan
+from autoplan.layout import local_shape, local_start
+from autoplan.layout_text import parse_layout
+from autoplan.listing import program_source
+from autoplan.models import load_job
+from tests.ranks import Net, on_mesh
+
+
+def piece(tensor, words, mesh):
+    where = tuple(tensor.shape), parse_layout(words, tuple(tensor.shape), mesh.shape), mesh.shape
+    at = tuple(mesh.get_coordinate())
+    return tensor[tuple(slice(a, a + n) for a, n in zip(local_start(*where, at), local_shape(*where, at), strict=True))]
+
+
+def test_the_printed_program_runs_and_gives_the_loss_and_the_gradients():
+    job = load_job("tiny-llama", 4, 16, weights=True)
+    plan = autoplan.make_plan(job.model, (2, 2), job.args, job.kwargs, cluster="ideal", strategy="fsdp+tp")
+    loss = job.model(*job.args, **job.kwargs)
+    loss.backward()
+    wholes = {"input_ids": job.args[0], **job.kwargs, **dict(job.model.named_parameters())}
+    layouts = plan.inputs | plan.parameters
+
+    @torch.no_grad()
+    def body(mesh):
+        source, program = program_source(job.model, plan, job.args, job.kwargs, rank=mesh.get_rank(), device="cpu"), {}
+        exec(source, program)
+        groups = [mesh.get_group(axis) for axis in range(2)]
+        given = [
+            line.rpartition(" ")[2] for line in source.splitlines() if "  # input " in line or "# parameter " in line
+        ]
+        (got,), saved = program["forward"](groups, 0, [piece(wholes[name], layouts[name], mesh) for name in given])
+        torch.testing.assert_close(got, loss)
+        gradients, _ = program["backward"](groups, 0, [torch.ones(()), *saved])
+        names = [line.rpartition(" ")[2] for line in source.splitlines() if "  # gradient " in line]
+        assert sorted(names) == sorted(plan.parameters)
+        for name, gradient in zip(names, gradients, strict=True):
+            torch.testing.assert_close(gradient, piece(wholes[name].grad, layouts[name], mesh))
+
+    on_mesh((2, 2), body)
+
+
+def test_names_stay_comments_and_a_wrong_rank_or_input_is_refused():
+    name = "x\nimport os"
+    model = Net(lambda self, x: getattr(self, name)(x).masked_fill(x > 0, -torch.inf), **{name: nn.Linear(4, 4)})
+    plan = autoplan.make_plan(model, (2,), (x := torch.empty(4, 4),), cluster="ideal")
+    tree = ast.parse(program_source(model, plan, (x,), rank=1))
+    assert [node.names[0].name for node in ast.walk(tree) if isinstance(node, ast.Import)] == ["torch"]
+    with pytest.raises(autoplan.InputError, match="ranks 0 to 1, and no rank 2"):
+        program_source(model, plan, (x,), rank=2)
+    with pytest.raises(autoplan.PlanMismatchError, match="other input shapes"):
+        program_source(model, plan, (torch.empty(6, 4),))
