@@ -9,7 +9,7 @@ import torch
 
 from autoplan import ops
 from autoplan.graph import Node
-from autoplan.rules.pointwise import overloads
+from autoplan.ops.elementwise import overloads
 from autoplan.rules.registry import alike, output_size, rule_for
 from autoplan.rules.rule import Piece, Rule, bind
 
