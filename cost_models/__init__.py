@@ -1,7 +1,7 @@
 """Hardware descriptions, and the time of a kernel and of a collective on them."""
 
 from cost_models.cluster import Cluster
-from cost_models.collectives import CollectiveKind, collective_time
+from cost_models.collectives import CollectiveKind, collective_time, send_time
 from cost_models.errors import ClusterError
 from cost_models.groups import Group, axis_groups
 from cost_models.kernels import Attention, Kernel, Matmul, Streaming, kernel_time
@@ -30,5 +30,6 @@ __all__ = [
     "parse_bytes",
     "preset_for_device",
     "read_text",
+    "send_time",
     "with_overrides",
 ]

@@ -48,6 +48,15 @@ def collective_time(cluster: Cluster, kind: CollectiveKind, nbytes: int, group: 
     )
 
 
+def send_time(cluster: Cluster, nbytes: int, group: Group) -> float:
+    """Seconds for one rank of a group to send to another, over the slowest link between them."""
+    if group.size == 1:
+        return 0.0
+    if group.nodes > 1:
+        return cluster.collectives.launch_time + cluster.inter_node.latency + nbytes / _network_rate(cluster)
+    return cluster.collectives.launch_time + cluster.intra_node.latency + nbytes / _intra_node_rate(cluster, 2)
+
+
 def _all_reduce_routes(cluster: Cluster, nbytes: int, group: Group) -> list[_Route]:
     ring = _ring(cluster, nbytes, group, laps=2)
     if group.nodes > 1:

@@ -43,7 +43,7 @@ def schedule_for(ranks: int, stages: int, microbatches: int) -> Schedule:
 
 def can_interleave(ranks: int, microbatches: int) -> bool:
     """Microbatches go through in rounds of equal size."""
-    return 1 < ranks <= microbatches and microbatches % (microbatches // ranks) == 0
+    return microbatches % max(1, microbatches // ranks) == 0
 
 
 def order(rank: int, ranks: int, stages: int, microbatches: int) -> list[Task]:

@@ -31,6 +31,8 @@ class Usage:
     # The most that is held while each node runs, or its layout changes do.
     by_node: dict[Node, int]
     at_peak: dict[Cause, int]
+    # What forward leaves for backward.
+    kept: int = 0
 
     @property
     def fullest(self) -> Node:
@@ -76,10 +78,15 @@ def walk(graph: Graph, steps: list[Step], machine: Machine, history: list[dict[C
             if not is_view and (move or not node.outlives_step):
                 causes[output] = _cause(graph, output.value)
         stays = move is None and node.kind in ("output", "lazy output", "gradient", "update")
+        stays &= not (machine.in_flight and node.kind == "gradient")
         for held in inputs + outputs:
             last_use[owner[held]] = max(last_use.get(owner[held], 0), len(steps) if stays else index)
         if stays and node.kind == "gradient" and owner[inputs[0]] in causes:
             causes[owner[inputs[0]]] = "gradients"
+
+    kept = _kept(steps, causes, last_use, machine)
+    if machine.in_flight > 1:
+        live += {cause: (machine.in_flight - 1) * size for cause, size in kept.items()}
 
     by_node: dict[Node, int] = {}
     peak, at_peak = -1, live
@@ -105,7 +112,17 @@ def walk(graph: Graph, steps: list[Step], machine: Machine, history: list[dict[C
     by_node[OPTIMIZER_STEP] = live.total()
     if history is not None:
         history.append(dict(live))
-    return Usage(by_node, dict(at_peak if peak >= live.total() else live))
+    return Usage(by_node, dict(at_peak if peak >= live.total() else live), kept.total())
+
+
+def _kept(steps: list[Step], causes: dict[Held, Cause], last_use: dict[Held, int], machine: Machine) -> Counter[Cause]:
+    turn = next((index for index, step in enumerate(steps) if step.moment.backward), len(steps))
+    kept: Counter[Cause] = Counter()
+    for step in steps[:turn] if machine.in_flight else ():
+        for held in step.outputs:
+            if held in causes and turn <= last_use[held]:
+                kept[causes[held]] += machine.nbytes(held.value, held.state.layout)
+    return kept
 
 
 def _cause(graph: Graph, value: Value) -> Cause:

@@ -63,7 +63,7 @@ class MemoryRows:
                     )
                     sizes.append(frozen.total() * (len(family.nodes) - count) + learning.total() * count)
             elif first.kind == "gradient":
-                count = sum(self.position[node] < now for node in family.nodes)
+                count = 0 if self.machine.in_flight else sum(self.position[node] < now for node in family.nodes)
                 count *= 1 + (
                     moment is OPTIMIZER_STEP and self.machine.optimizer.copies > 0 and self.machine.steps_all_at_once
                 )
@@ -83,7 +83,9 @@ class MemoryRows:
     def by_move(self, moment: Node, flow: Flow, moves: Sequence[Move]) -> list[int]:
         """What each of a flow's moves adds: a tensor kept for backward, or its growth when gathered."""
         now = self.position[moment]
-        kept = sum(self._is_kept(value, now) for value in flow.values)
+        # The other microbatches in flight keep all of theirs.
+        others = max(self.machine.in_flight - 1, 0) * len(flow.values)
+        kept = others + sum(self._is_kept(value, now) for value in flow.values)
         uses = (self.sure_uses.get((value, moment.backward)) for value in flow.values)
         in_use = sum(use is not None and use.first <= now <= use.last for use in uses)
         if not (kept or in_use):
