@@ -10,12 +10,13 @@ import math
 import torch
 
 from autoplan import ops
+from autoplan.buckets import Bucketed, bucketed
 from autoplan.graph import Graph
 from autoplan.rules.layers import PRODUCTS
 from autoplan.schedule import Held, Sharding, Step, schedule
 
 aten = torch.ops.aten
-HEAVY = {*PRODUCTS, ops.attention, ops.attention_backward, aten.convolution.default, aten.convolution_backward.default}
+HEAVY = {*PRODUCTS, *ops.MULTIPLYING, aten.convolution.default, aten.convolution_backward.default}
 # About one transformer layer.
 LONGEST_LOOKAHEAD = 8
 # Nor may what is in flight be much more than this share of the model.
@@ -28,15 +29,16 @@ def usual_lookahead(graph: Graph) -> int:
 
 
 def program_order(graph: Graph, sharding: Sharding) -> list[Step]:
-    steps = schedule(graph, sharding)
+    merged = bucketed(graph, sharding, schedule(graph, sharding))
     if not sharding.lookahead:
-        return steps
-    forward, backward = ([step for step in steps if step.moment.backward == phase] for phase in (False, True))
+        return merged.steps
+    forward, backward = ([step for step in merged.steps if step.moment.backward == phase] for phase in (False, True))
     # Backward has two matmuls for each of forward's.
-    return _overlapped(graph, forward, sharding.lookahead) + _overlapped(graph, backward, 2 * sharding.lookahead)
+    return _overlapped(merged, forward, sharding.lookahead) + _overlapped(merged, backward, 2 * sharding.lookahead)
 
 
-def _overlapped(graph: Graph, steps: list[Step], lookahead: int) -> list[Step]:
+def _overlapped(merged: Bucketed, steps: list[Step], lookahead: int) -> list[Step]:
+    _, weights, gradients = merged
     starts: list[float] = []
     slot = 0
     for step in steps:
@@ -46,7 +48,7 @@ def _overlapped(graph: Graph, steps: list[Step], lookahead: int) -> list[Step]:
 
     due: dict[Held, float] = {}
     for index, step in reversed(list(enumerate(steps))):
-        if step.inputs and step.outputs and step.outputs[0].value in graph.weights:
+        if step.inputs and step.outputs and step.outputs[0].value in weights:
             starts[index] = min([starts[index], *(due[held] for held in step.outputs if held in due)])
             if _is_collective(step):
                 waits[index] = starts[index]
@@ -56,7 +58,7 @@ def _overlapped(graph: Graph, steps: list[Step], lookahead: int) -> list[Step]:
 
     ready: dict[Held, float] = {}
     for index, step in enumerate(steps):
-        if any(held.value in graph.weight_gradients for held in step.inputs):
+        if any(held.value in gradients for held in step.inputs):
             done = starts[index] = max([starts[index], *(ready[held] for held in step.inputs if held in ready)])
             if _is_collective(step):
                 done = waits[index] = done + lookahead
@@ -65,14 +67,14 @@ def _overlapped(graph: Graph, steps: list[Step], lookahead: int) -> list[Step]:
     placed = [(starts[i], i, step._replace(part="start") if i in waits else step) for i, step in enumerate(steps)]
     for index, slot_of_wait in waits.items():
         step = steps[index]
-        # An all-reduce works on its own copy.
+        # An all-reduce works on its own copy, or in place.
         inputs = step.outputs if step.move and step.move.kind == "all_reduce" else step.inputs + step.outputs
         placed.append((slot_of_wait, index, step._replace(part="wait", inputs=inputs, outputs=())))
     ordered: list[Step] = []
     for _, _, step in sorted(placed, key=lambda entry: entry[:2]):
         # What has moved belongs to the moment of the step before it.
         values = (held.value for held in step.inputs)
-        may_have_moved = step.inputs and all(v in graph.weights or v in graph.weight_gradients for v in values)
+        may_have_moved = step.inputs and all(v in weights or v in gradients for v in values)
         ordered.append(step._replace(moment=ordered[-1].moment) if may_have_moved and ordered else step)
     return ordered
 

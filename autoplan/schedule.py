@@ -31,13 +31,18 @@ class Move(NamedTuple):
 
     @property
     def axis(self) -> int:
-        return next(axis for axis, placement in enumerate(self.source.layout) if placement != self.target.layout[axis])
+        before, after = self.source.layout, self.target.layout
+        axis = 0
+        while before[axis] == after[axis]:
+            axis += 1
+        return axis
 
     @property
     def kind(self) -> MoveKind:
         if self.source.layout == self.target.layout:
             return "keep"
-        before, after = self.source.layout[self.axis], self.target.layout[self.axis]
+        axis = self.axis
+        before, after = self.source.layout[axis], self.target.layout[axis]
         if before == R:
             return "slice"
         if isinstance(before, Split):
@@ -54,6 +59,8 @@ class Sharding:
     moves: Mapping[Value, tuple[Move, ...]]
     # How many matmuls before its use a weight's gather starts. With 0, every collective blocks.
     lookahead: int = 0
+    # For each mesh axis, the most that small collectives of weights, or of gradients, carry together.
+    bucket_bytes: tuple[int, ...] = ()
 
 
 class Held(NamedTuple):

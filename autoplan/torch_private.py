@@ -23,6 +23,7 @@ T = TypeVar("T", bound=torch.Tensor)
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunction
 without_dispatch_modes = _disable_current_modes
+functional_collectives = torch.ops._c10d_functional
 
 
 @contextmanager
@@ -47,6 +48,19 @@ def without_autocast() -> Any:
     return torch._C._DisableAutocast()
 
 
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Autograd is switched off inside a custom op, whatever the grad mode says."""
+    keys = (torch._C.DispatchKey.AutogradFunctionality, torch._C.DispatchKey.ADInplaceOrView)  # type: ignore[attr-defined]
+    with torch._C._SetExcludeDispatchKeyGuard(keys[0], False), torch._C._SetExcludeDispatchKeyGuard(keys[1], False):
+        yield
+
+
+def let_compiler_empty(module: torch.fx.GraphModule, argument: str) -> None:
+    """Allow compiled code to take the tensors out of a list that the module is given."""
+    module.meta["locals_to_steal"] = [argument]
+
+
 def wrapper_tensor(cls: type[T], shape: Any, dtype: torch.dtype, device: Any, **layout: Any) -> T:
     """A tensor of class `cls` with no data."""
     return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device, **layout)
@@ -65,6 +79,10 @@ def is_composite(op: OpOverload) -> bool:
 
 def decomposition(op: OpOverload) -> Callable[..., Any]:
     return decomposition_table[op]
+
+
+def process_group(name: Any) -> torch.distributed.ProcessGroup:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
 
 
 def local_tensor(tensor: DTensor) -> torch.Tensor:
@@ -136,6 +154,15 @@ def is_transformed() -> bool:
 
 def plain_batch_norm(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
     return nn.modules.batchnorm._BatchNorm.forward(module, x)  # type: ignore[arg-type]
+
+
+def is_accumulating_backward() -> bool:
+    """Whether the running backward adds to every leaf's `.grad`, unlike `autograd.grad`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:

@@ -4,10 +4,15 @@ import copy
 import functools
 import itertools
 import math
+from collections import Counter
 
 import torch
+import torch.distributed as dist
+import transformers
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import autoplan
 from autoplan.launch import run_ranks
@@ -80,3 +85,35 @@ def assert_trains_alike(model, mesh, batches, loss=None, **options):
 
 def float_batches(*shape, steps=2):
     return [((torch.randn(shape),), {}) for _ in range(steps)]
+
+
+def assert_same_gradients(twin, model):
+    got = {f"gradient of {name}": p.grad.full_tensor() for name, p in twin.named_parameters() if p.grad is not None}
+    assert_same(got, {f"gradient of {name}": p.grad for name, p in model.named_parameters() if p.grad is not None})
+
+
+def tiny_llama(**settings):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=301, num_key_value_heads=2, **sizes, **settings)
+    )
+
+
+class Collectives(TorchDispatchMode):
+    def __init__(self, mesh):
+        super().__init__()
+        self.seen = Counter()
+        self.axes = {mesh.get_group(axis).group_name: axis for axis in range(mesh.ndim)}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if func.namespace == "_c10d_functional" and "wait" not in str(func) and "wrap" not in str(func):
+            self.seen[func.overloadpacket.__name__, self.axes.get(args[-1]), args[0].nbytes] += 1
+        if func.namespace == "c10d":
+            group = next(dist.ProcessGroup.unbox(arg) for arg in args if isinstance(arg, torch.ScriptObject))
+            kind = {"allreduce_": "all_reduce", "_allgather_base_": "all_gather", "alltoall_base_": "all_to_all"}
+            name = func.overloadpacket.__name__
+            size = max(x.nbytes for x in torch.utils._pytree.tree_leaves(args) if isinstance(x, torch.Tensor))
+            self.seen[kind.get(name, name.strip("_").removesuffix("_base")), self.axes.get(group.group_name), size] += 1
+        return func(*args, **(kwargs or {}))

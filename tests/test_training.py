@@ -9,10 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-import transformers
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import autoplan
@@ -20,7 +18,18 @@ from autoplan.search import formulation
 from autoplan.search.costs import Machine
 from autoplan.verification import train
 from tests.architectures import ARCHITECTURES
-from tests.ranks import Net, assert_same, assert_trains_alike, float_batches, mlp, on_mesh, parallel_twin, ranks
+from tests.ranks import (
+    Collectives,
+    Net,
+    assert_same,
+    assert_trains_alike,
+    float_batches,
+    mlp,
+    on_mesh,
+    parallel_twin,
+    ranks,
+    tiny_llama,
+)
 
 
 def in_place(m, x):
@@ -175,29 +184,6 @@ def test_ranks_take_the_first_ranks_weights_and_load_whole_checkpoints(mesh):
     frozen_copy = copy.deepcopy(twin)
     twin.load_state_dict(first.state_dict())
     torch.testing.assert_close(frozen_copy(x), other(x))
-
-
-def tiny_llama(**settings):
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
-    return transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(vocab_size=301, num_key_value_heads=2, **sizes, **settings)
-    )
-
-
-class Collectives(TorchDispatchMode):
-    def __init__(self, mesh):
-        super().__init__()
-        self.seen = Counter()
-        self.axes = {mesh.get_group(axis).group_name: axis for axis in range(mesh.ndim)}
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if "c10d" in func.namespace:
-            group = next(dist.ProcessGroup.unbox(arg) for arg in args if isinstance(arg, torch.ScriptObject))
-            kind = {"allreduce_": "all_reduce", "_allgather_base_": "all_gather", "alltoall_base_": "all_to_all"}
-            name = func.overloadpacket.__name__
-            size = max(x.nbytes for x in torch.utils._pytree.tree_leaves(args) if isinstance(x, torch.Tensor))
-            self.seen[kind.get(name, name.strip("_").removesuffix("_base")), self.axes.get(group.group_name), size] += 1
-        return func(*args, **(kwargs or {}))
 
 
 @ranks(2, 2)

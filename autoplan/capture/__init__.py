@@ -1,6 +1,6 @@
 """A module and one call of it, to a device-neutral graph of forward and backward."""
 
 from autoplan.capture.structure import Call, positional_names
-from autoplan.capture.trace import Capture, Request, capture
+from autoplan.capture.trace import Capture, Request, Rows, capture
 
-__all__ = ["Call", "Capture", "Request", "capture", "positional_names"]
+__all__ = ["Call", "Capture", "Request", "Rows", "capture", "positional_names"]

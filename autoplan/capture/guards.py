@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from autoplan.capture.joint import ancestors
 from autoplan.graph import map_values, on_device, tensors_in
 
 aten = torch.ops.aten
@@ -24,6 +25,11 @@ class Guards:
     def add(self, node: fx.Node, observe: Callable[[Any], Any], value: Any) -> None:
         if node.meta["varies"]:
             self.expected.append((node, observe, observe(value)))
+
+    def inputs(self) -> set[str]:
+        """The inputs whose values they read."""
+        read = ancestors([node for node, _, _ in self.expected])
+        return {node.meta["label"] for node in read if node.op == "placeholder" and node.meta["kind"] == "input"}
 
     def hold(self, source: Lookup, device: torch.device) -> bool:
         known: dict[fx.Node, Any] = {}

@@ -5,9 +5,9 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
@@ -24,10 +24,21 @@ from autoplan.capture.structure import Call, Skeleton, flatten, is_cache, unflat
 from autoplan.capture.traced import Traced, active_recorder
 from autoplan.errors import CaptureError, Error
 from autoplan.graph import SMALL_OUTPUT_BYTES, Graph, Result
+from autoplan.layout import Layout
 from autoplan.torch_private import has_saved_tensor_hooks, neutral_kernels, plain_batch_norm, without_dispatch_modes
 
 aten = torch.ops.aten
 ASSIGNED = "self."
+
+
+class Rows(NamedTuple):
+    """An output's dimension `dim`, seen as (outer, rows, rest), has the rows of an input."""
+
+    input: str
+    dim: int
+    outer: int
+    # The output, cut as those rows are.
+    layout: Layout
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,8 @@ class Capture:
     backward_of: frozenset[str]
     # The outcome assumed for each of the graph's checks on activations.
     assumed: tuple[bool, ...]
+    # With local inputs, the outputs of which a rank gets only its own rows.
+    rows: Mapping[str, Rows] = field(default_factory=dict)
 
     @cached_property
     def assigns(self) -> bool:

@@ -7,21 +7,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from autoplan.layout import MAX, Layout, R, Shape, Split, Window, replicated, splits_of, window, with_placement
+from autoplan.layout import Layout, R, Shape, Split, Window, replicated, splits_of, window, with_placement
+from autoplan.lowering.wires import InFlight, wire
 from autoplan.schedule import Move, State
-
-
-class InFlight(NamedTuple):
-    """A collective that has started. `work` keeps what is being sent alive."""
-
-    work: Any
-    result: Callable[[], Tensor]
 
 
 def wait(started: InFlight) -> Tensor:
@@ -38,30 +31,24 @@ def take_slice(x: Tensor, group: Any, cut: Window) -> InFlight:
 
 
 def all_gather(x: Tensor, group: Any, cut: Window) -> InFlight:
-    sent = _padded(x, cut).contiguous()
-    received = sent.new_empty(cut.ranks, *sent.shape)
-    work = dist.all_gather_single(_as_bytes(received), _as_bytes(sent), group=group, async_op=True)
-    return InFlight(work, lambda: _joined(received, cut))
+    return wire(group).all_gather(_padded(x, cut).contiguous(), cut.ranks).then(lambda pieces: _joined(pieces, cut))
 
 
 def all_reduce(x: Tensor, group: Any, pending: str) -> InFlight:
-    total = x.clone(memory_format=torch.contiguous_format)
-    return InFlight(dist.all_reduce(total, _reduction(pending), group=group, async_op=True), lambda: total)
+    return all_reduce_in_place(x.clone(memory_format=torch.contiguous_format), group, pending)
+
+
+def all_reduce_in_place(x: Tensor, group: Any, pending: str) -> InFlight:
+    return wire(group).all_reduce(x.contiguous(), pending)
 
 
 def reduce_scatter(x: Tensor, group: Any, pending: str, cut: Window) -> InFlight:
-    sent = _stacked(x, cut)
-    received = sent.new_empty(sent.shape[1:])
-    numbers = _as_numbers(received), _as_numbers(sent)
-    work = dist.reduce_scatter_single(*numbers, _reduction(pending), group=group, async_op=True)
-    return InFlight(work, lambda: _trimmed(received, cut))
+    return wire(group).reduce_scatter(_stacked(x, cut), pending).then(lambda piece: _trimmed(piece, cut))
 
 
 def all_to_all(x: Tensor, group: Any, before: Window, after: Window) -> InFlight:
-    sent = _stacked(_padded(x, before), after)
-    received = torch.empty_like(sent)
-    work = dist.all_to_all_single(_as_bytes(received), _as_bytes(sent), group=group, async_op=True)
-    return InFlight(work, lambda: _trimmed(_joined(received, before), after))
+    started = wire(group).all_to_all(_stacked(_padded(x, before), after))
+    return started.then(lambda pieces: _trimmed(_joined(pieces, before), after))
 
 
 def bind_move(move: Move, shape: Shape, mesh: Shape, coordinate: Shape) -> tuple[Callable[..., InFlight], list[Any]]:
@@ -92,19 +79,6 @@ def moves_through_whole(source: Layout, target: Layout, mesh: Shape) -> list[Mov
 
     path = to_whole(source)[:-1] + to_whole(target)[::-1] if source != target else []
     return [Move(State(False, before), State(False, after)) for before, after in itertools.pairwise(path)]
-
-
-def _reduction(pending: str) -> Any:
-    return dist.ReduceOp.MAX if pending == MAX else dist.ReduceOp.SUM
-
-
-def _as_bytes(x: Tensor) -> Tensor:
-    """Backends move bytes of any type."""
-    return x.as_strided((x.numel(),), (1,)).view(torch.uint8)
-
-
-def _as_numbers(x: Tensor) -> Tensor:
-    return (torch.view_as_real(x) if x.is_complex() else x).view(-1)
 
 
 def _factored(x: Tensor, cut: Window, length: int) -> Tensor:

@@ -2,109 +2,74 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
 
 import torch
-from torch import fx
 
-from autoplan.graph import Graph, Node, map_values, on_device
-from autoplan.layout import Shape
-from autoplan.lowering.collectives import bind_move, wait
-from autoplan.lowering.randomness import begin_draw, end_draw, stream_of
+from autoplan.graph import Graph, Node
+from autoplan.layout import Layout, Shape
+from autoplan.lowering.writer import Phase, Writer
 from autoplan.overlap import program_order
-from autoplan.rules import Rule
-from autoplan.rules.local import idle_outputs, local_args, piece_of
-from autoplan.schedule import Held, Sharding, Step
+from autoplan.rules import Rule, Strategy
+from autoplan.rules.local import running_rules
+from autoplan.schedule import Held, Sharding, State, Step
+
+__all__ = ["Phase", "RankProgram", "lower"]
 
 
-@dataclass(frozen=True)
-class Phase:
-    """`module(groups, seed, tensors)` empties `tensors`, so that each is freed at its last use.
-
-    It takes the pieces of `sources`, then what forward saved. It returns those of `results`, and what it saves.
-    """
-
-    module: fx.GraphModule
-    sources: tuple[Node, ...]
-    results: tuple[Node, ...]
-
-
-@dataclass(frozen=True)
 class RankProgram:
-    forward: Phase
-    backward: Phase
+    """`forward` and `backward`, and the two backwards with which gradients add up unreduced, written on demand."""
+
+    def __init__(self, graph: Graph, writer: Writer) -> None:
+        self._graph, self._writer = graph, writer
+        forward, self._steps = _phases(graph, writer.sharding)
+        made_later = {held for step in self._steps for held in step.outputs}
+        self._saved = list(dict.fromkeys(x for step in self._steps for x in step.inputs if x not in made_later))
+        self.forward = writer.write(forward, [], self._saved)
+        self.backward = writer.write(self._steps, self._saved, [])
+
+    @cached_property
+    def unreduced(self) -> dict[Node, Layout]:
+        """The gradients whose last moves are all-reduces, with their layouts before those. They are no larger there."""
+        found, sharding = {}, self._writer.sharding
+        for node in self._graph.of_kind("gradient"):
+            value, state = node.inputs[0], State(True, sharding.strategies[node].inputs[0])
+            if value in self._graph.weight_gradients and len(self._graph.consumers[value]) == 1:
+                leading_to = {move.target: move for move in sharding.moves[value]}
+                while state in leading_to and leading_to[state].kind == "all_reduce":
+                    state = leading_to[state].source
+                    found[node] = state.layout
+        return found
+
+    @cached_property
+    def deferring(self) -> Phase:
+        """Backward, but it returns the `unreduced` gradients as such."""
+        sharding = self._writer.sharding
+        early = {node: Strategy((layout,), ()) for node, layout in self.unreduced.items()}
+        steps = _phases(self._graph, replace(sharding, strategies={**sharding.strategies, **early}))[1]
+        return self._writer.write(steps, self._saved, [])
+
+    @cached_property
+    def resuming(self) -> Phase:
+        """Backward, but it takes earlier `unreduced` gradients as its last tensors, and adds them before reducing."""
+        earlier = [Held(node.inputs[0], State(True, layout)) for node, layout in self.unreduced.items()]
+        return self._writer.write(self._steps, self._saved, [], earlier)
 
 
 def lower(
-    graph: Graph, rules: Mapping[Node, Rule], sharding: Sharding, coordinate: Shape, device: torch.device
+    graph: Graph,
+    rules: Mapping[Node, Rule],
+    sharding: Sharding,
+    coordinate: Shape,
+    device: torch.device,
+    compile: bool = False,
 ) -> RankProgram:
+    rules = running_rules(graph, rules, sharding.strategies)
+    return RankProgram(graph, Writer(rules, sharding, coordinate, device, compile))
+
+
+def _phases(graph: Graph, sharding: Sharding) -> tuple[list[Step], list[Step]]:
     steps = program_order(graph, sharding)
-    forward, backward = ([step for step in steps if step.moment.backward == phase] for phase in (False, True))
-    made_later = {held for step in backward for held in step.outputs}
-    saved = list(dict.fromkeys(held for step in backward for held in step.inputs if held not in made_later))
-    rules = {**rules, **{rerun: rules[node] for node, rerun in graph.reruns.items()}}
-    writers = [_Writer(rules, sharding, coordinate, device) for _ in range(2)]
-    return RankProgram(writers[0].write(forward, [], saved), writers[1].write(backward, saved, []))
-
-
-class _Writer:
-    def __init__(self, rules: Mapping[Node, Rule], sharding: Sharding, coordinate: Shape, device: torch.device) -> None:
-        self.rules, self.sharding, self.coordinate, self.device = rules, sharding, coordinate, device
-        self.graph = fx.Graph()
-        self.groups, self.seed, self.given = map(self.graph.placeholder, ("groups", "seed", "tensors"))
-        self.held: dict[Held, fx.Node] = {}
-        self.step: Step | None = None
-
-    def write(self, steps: Sequence[Step], restored: Sequence[Held], saved: Sequence[Held]) -> Phase:
-        sources = [step for step in steps if not step.move and not step.inputs and step.node.kind != "op"]
-        results = [step for step in steps if not step.move and not step.outputs]
-        for index, held in enumerate([step.outputs[0] for step in sources] + list(restored)):
-            self.held[held] = self._call(operator.getitem, (self.given, index), name=held.value.name)
-        self.graph.call_method("clear", (self.given,))
-        for step in steps:
-            self.step = step
-            if step.move and step.part != "wait":
-                function, args = bind_move(step.move, step.inputs[0].value.shape, self.sharding.mesh, self.coordinate)
-                group = self._call(operator.getitem, (self.groups, step.move.axis), name="group")
-                self.held[step.outputs[0]] = self._call(function, (self.held[step.inputs[0]], group, *args))
-            if step.move and step.part != "start":
-                target = (step.inputs + step.outputs)[-1]
-                self.held[target] = self._call(wait, (self.held[target],))
-            if not step.move and step.node.kind == "op":
-                self.held.update(zip(step.outputs, self._op(step), strict=True))
-        self.graph.output(([self.held[step.inputs[0]] for step in results], [self.held[held] for held in saved]))
-        module = fx.GraphModule(torch.nn.Module(), self.graph)
-        return Phase(module, tuple(step.node for step in sources), tuple(step.node for step in results))
-
-    def _op(self, step: Step) -> list[fx.Node]:
-        node = step.node
-        rule, strategy = self.rules[node], self.sharding.strategies[node]
-        piece = piece_of(node, strategy, self.sharding.mesh, self.coordinate)
-        if (fills := idle_outputs(node, rule, strategy, piece)) is not None:
-            return [
-                self._call(torch.full, (list(shape), fill), {"dtype": value.dtype, "device": self.device})
-                for value, shape, fill in zip(node.outputs, piece.outputs, fills, strict=True)
-            ]
-        given = (self.held[held] for held in step.inputs)
-        inputs = iter([self.graph.call_method("contiguous", (x,)) for x in given] if rule.dense else given)
-        args, kwargs = map_values(
-            on_device((local_args(node, rule, piece), node.kwargs), self.device), lambda _: next(inputs)
-        )
-        if node.random_site is not None:
-            stream = stream_of(node.random_site, strategy, self.coordinate)
-            users_state = self._call(begin_draw, (self.device, self.seed, stream))
-        result = self._call(node.target, args, kwargs, node.name)
-        if node.random_site is not None:
-            self._call(end_draw, (self.device, users_state))
-        return [
-            result if v.position is None else self._call(operator.getitem, (result, v.position)) for v in node.outputs
-        ]
-
-    def _call(self, target: Any, args: tuple[Any, ...], kwargs: Any = None, name: str | None = None) -> fx.Node:
-        made = self.graph.call_function(target, args, kwargs, name=name)
-        # For the comments of a printed program.
-        made.meta["step"] = self.step
-        return made
+    return [step for step in steps if not step.moment.backward], [step for step in steps if step.moment.backward]

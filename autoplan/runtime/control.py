@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import datetime
+import itertools
 import pickle
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -17,7 +19,7 @@ from autoplan import errors
 T = TypeVar("T")
 # One rank may solve for a long time while the others wait. A rank that dies is noticed at once all the same.
 TIMEOUT = datetime.timedelta(hours=2)
-_groups: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
+_groups: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
 
 class Control:
@@ -25,13 +27,28 @@ class Control:
 
     def __init__(self, mesh: DeviceMesh) -> None:
         self.ranks = tuple(sorted(mesh.mesh.flatten().tolist()))
+        self.mesh = mesh
         self.group: Any = None
         if len(self.ranks) > 1 and dist.get_backend(mesh.get_group(0)) != "fake":
-            known = _groups.setdefault(dist.group.WORLD, {})
-            if self.ranks not in known:
-                part = len(self.ranks) < dist.get_world_size()
-                known[self.ranks] = dist.new_group(list(self.ranks), TIMEOUT, "gloo", use_local_synchronization=part)
-            self.group = known[self.ranks]
+            self.group = self._group("gloo", TIMEOUT)
+
+    @cached_property
+    def coordinates(self) -> list[tuple[int, ...]]:
+        """Of `ranks`, on the mesh."""
+        places = itertools.product(*map(range, self.mesh.shape))
+        return [place for _, place in sorted(zip(self.mesh.mesh.flatten().tolist(), places, strict=True))]
+
+    def for_tensors(self) -> Any:
+        """A group of the same ranks, on the user's backend."""
+        return dist.group.WORLD if len(self.ranks) == dist.get_world_size() else self._group(None, None)
+
+    def _group(self, backend: str | None, timeout: datetime.timedelta | None) -> Any:
+        known = _groups.setdefault(dist.group.WORLD, {})
+        if (self.ranks, backend) not in known:
+            part = len(self.ranks) < dist.get_world_size()
+            group = dist.new_group(list(self.ranks), timeout, backend, use_local_synchronization=part)
+            known[self.ranks, backend] = group
+        return known[self.ranks, backend]
 
     def on_every_rank(self, work: Callable[[], T], digest: Callable[[T], Any] = lambda _: None) -> tuple[T, list[Any]]:
         """Do the same work everywhere. Returns its result, and each rank's digest of it."""
@@ -53,6 +70,10 @@ class Control:
         """Ties and time limits would give each rank another plan."""
         is_first = self.group is None or dist.get_rank() == self.ranks[0]
         return self.on_every_rank(work if is_first else lambda: None, lambda result: result)[1][0]
+
+    def meet(self, purpose: int, *numbers: int) -> list[tuple[int, ...]]:
+        """How any use of the model begins. It always has one size, so ranks that are out of step can tell."""
+        return self.exchange(purpose, *numbers, *[0] * (3 - len(numbers)))
 
     def exchange(self, *numbers: int) -> list[tuple[int, ...]]:
         """For each number, every rank's."""

@@ -2,40 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+import inspect
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from autoplan.capture.module_state import read_state, replace_tensors
+from autoplan.errors import RunError
 from autoplan.lowering.randomness import shared_draws
 from autoplan.runtime.control import Control, draw_seed
 
 _calls: list[ExitStack] = []
+# Marks the parameters of a model whose ranks each pass their own rows.
+_LOCAL = "_autoplan_local_inputs"
 
 
 @contextmanager
 def gathered(module: nn.Module) -> Iterator[None]:
     """Inside, a parallel model's parameters are whole, differentiable tensors. Every rank must enter."""
-    tables = read_state(module).tables
     parameters = [parameter for parameter in module.parameters() if isinstance(parameter, DTensor)]
-    wholes = [parameter.full_tensor() for parameter in parameters]
+    if not parameters:
+        yield
+        return
+    control, is_local = Control(parameters[0].device_mesh), hasattr(parameters[0], _LOCAL)
+    shares_draws = not is_local and any(part.training for part in module.modules())
+    purpose = zlib.crc32(repr([tuple(parameter.shape) for parameter in parameters]).encode())
+    purposes, seeds, *_ = control.meet(purpose, draw_seed() if shares_draws else 0)
+    if len(set(purposes)) > 1:
+        raise RunError("The ranks are out of step. Each must make the same calls to the model and to its submodules.")
+    tables, wholes = read_state(module).tables, [parameter.full_tensor() for parameter in parameters]
+    for whole in wholes:
+        if is_local and whole.requires_grad and control.group is not None:
+            whole.register_hook(functools.partial(_averaged, control))
     with ExitStack() as stack:
-        if parameters and any(part.training for part in module.modules()):
-            [seeds] = Control(parameters[0].device_mesh).exchange(draw_seed())
+        if shares_draws:
             stack.enter_context(shared_draws(wholes[0].device, seeds[0]))
         stack.callback(replace_tensors, tables, dict(zip(map(id, wholes), parameters, strict=True)))
         replace_tensors(tables, dict(zip(map(id, parameters), wholes, strict=True)))
         yield
 
 
-def allow_submodule_calls(model: nn.Module) -> None:
+def allow_submodule_calls(model: nn.Module, is_local: bool = False) -> None:
+    for parameter in model.parameters() if is_local else ():
+        setattr(parameter, _LOCAL, True)
     for module in model.modules():
         if module is not model and next(module.parameters(), None) is not None:
             module.register_forward_pre_hook(_enter, prepend=True)
             module.register_forward_hook(_leave, always_call=True)
+    # One gather for all tokens is faster, and lets ranks stop at different lengths.
+    if inspect.ismethod(generate := getattr(model, "generate", None)):
+        model.generate = functools.update_wrapper(
+            functools.partial(_call_gathered, model, generate), generate, updated=()
+        )  # type: ignore[assignment]
+
+
+def _call_gathered(model: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with gathered(model):
+        return method(*args, **kwargs)
+
+
+def _averaged(control: Control, gradient: torch.Tensor) -> torch.Tensor:
+    share = (gradient / len(control.ranks)).contiguous()
+    dist.all_reduce(share, group=control.for_tensors())
+    return share
 
 
 def _enter(module: nn.Module, _: Any) -> None:

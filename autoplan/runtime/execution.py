@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,15 +11,17 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from autoplan.capture import Capture
+from autoplan.capture import Capture, Rows
 from autoplan.errors import RunError
 from autoplan.graph import SMALL_OUTPUT_BYTES, Node
-from autoplan.layout import Layout
+from autoplan.layout import Layout, Shape
 from autoplan.lowering.program import RankProgram
 from autoplan.rules import Strategy
+from autoplan.runtime.accumulation import Accumulation
+from autoplan.runtime.batch import Batch
 from autoplan.runtime.lazy import LazyTensor
-from autoplan.runtime.rank import Rank
 from autoplan.schedule import Sharding
+from autoplan.search.routes import leanest_route
 from autoplan.torch_private import dtensor_like, local_tensor, release_saved_tensors, version, without_autocast
 
 # A source's kind and label.
@@ -75,8 +77,8 @@ def key_of(node: Node | None) -> Key:
 class Execution:
     """Runs forward when it is made, and changes nothing until `commit`."""
 
-    def __init__(self, rank: Rank, variant: Variant, sources: Mapping[Key, Tensor], seed: int) -> None:
-        self.rank, self.variant, self.seed = rank, variant, seed
+    def __init__(self, batch: Batch, variant: Variant, sources: Mapping[Key, Tensor], seed: int) -> None:
+        self.batch, self.rank, self.variant, self.seed = batch, batch.rank, variant, seed
         constants = {("constant", label): tensor for label, tensor in variant.capture.constants.items()}
         self.sources = {**sources, **constants}
         self.versions = {key: version(tensor) for key, tensor in sources.items() if key not in variant.written}
@@ -85,7 +87,7 @@ class Execution:
             # What forward overwrites, backward may still need.
             self.before = {key: self.sources[key].clone() for key in variant.written}
             pieces = [self._piece(node) for node in phase.sources]
-            results, self.saved = phase.module(rank.groups, seed, pieces)
+            results, self.saved = phase.run(self.rank.groups, seed, pieces)
         self.results = dict(zip(phase.results, results, strict=True))
 
     def failed_check(self) -> list[bool] | None:
@@ -94,7 +96,9 @@ class Execution:
         pairs = enumerate(zip(outcomes, self.variant.capture.assumed, strict=True))
         return next((outcomes[: index + 1] for index, (seen, assumed) in pairs if seen != assumed), None)
 
-    def commit(self, replay: Callable[[Execution, frozenset[str]], Execution]) -> dict[str, Tensor]:
+    def commit(
+        self, replay: Callable[[Execution, frozenset[str]], Execution], accumulation: Accumulation
+    ) -> dict[str, Tensor]:
         """The outputs. `replay` runs this call again, for a backward from other outputs than were planned."""
         self._write_back(self.results)
         outputs = {
@@ -108,26 +112,32 @@ class Execution:
         keys = [
             key for key, x in sources if x.requires_grad and (key[0] != "buffer" or key in self.variant.differentiated)
         ]
-        attached = _Backward.apply(self, replay, outputs, keys, *(self.sources[key] for key in keys))
+        attached = _Backward.apply(self, replay, accumulation, outputs, keys, *(self.sources[key] for key in keys))
         return dict(zip(outputs, attached, strict=True))
 
-    def backward(self, saved: list[Tensor], tangents: Mapping[str, Tensor]) -> dict[Key, Tensor]:
-        phase = self.variant.program.backward
+    def backward(
+        self, saved: list[Tensor], tangents: Mapping[str, Tensor], accumulation: Accumulation, may_defer: bool
+    ) -> dict[Key, Tensor]:
+        parameters = {name: x for (kind, name), x in self.sources.items() if kind == "parameter"}
+        phase, earlier, unreduced = accumulation.backward(self.variant.program, parameters, may_defer)
         pieces = [self._tangent(node, tangents[node.label]) for node in phase.sources]
         # Optimizers and clipping write to gradients, so no two may share memory.
         taken = {piece.untyped_storage().data_ptr() for piece in pieces}
-        pieces += saved
-        saved.clear()
+        pieces += saved + earlier
+        del saved[:], earlier[:]
         with without_autocast():
-            results = dict(zip(phase.results, phase.module(self.rank.groups, self.seed, pieces)[0], strict=True))
+            results = dict(zip(phase.results, phase.run(self.rank.groups, self.seed, pieces)[0], strict=True))
         self._write_back(results)
         gradients = {}
         for node in [node for node in results if node.kind == "gradient"]:
             piece, source = results.pop(node).contiguous(), self.sources[key_of(node.leader)]
             piece = piece.clone() if piece.untyped_storage().data_ptr() in taken else piece
             taken.add(piece.untyped_storage().data_ptr())
-            is_whole = not isinstance(source, DTensor)
-            gradients[key_of(node.leader)] = piece.to(source.device) if is_whole else dtensor_like(source, piece)
+            if node in unreduced:
+                piece = self.rank.dtensor(piece, tuple(source.shape), unreduced[node])
+            else:
+                piece = dtensor_like(source, piece) if isinstance(source, DTensor) else piece.to(source.device)
+            gradients[key_of(node.leader)] = piece
         return gradients
 
     def original_sources(self) -> dict[Key, Tensor]:
@@ -146,13 +156,23 @@ class Execution:
     def _tangent(self, node: Node, gradient: Tensor) -> Tensor:
         if isinstance(gradient, DTensor):
             return gradient.redistribute(placements=self.rank.placements(self.variant.layout(node))).to_local()
-        return _plain(gradient)
+        if not self.batch.arrival.is_local:
+            return _plain(gradient)
+        if rows := self.variant.capture.rows.get(node.label):
+            gradient = self.batch.move_rows(gradient, node.outputs[0].shape, rows, to_owners=False)
+        return gradient / self.rank.count
 
     def _output(self, node: Node, piece: Tensor) -> Tensor:
         value, layout = node.inputs[0], self.variant.layout(node)
         if node.label in self.variant.pinned:
             return self.rank.dtensor(piece.detach().contiguous(), value.shape, layout)
-        if layout != self.rank.whole:
+        if rows := self.variant.capture.rows.get(node.label):
+            own = partial(_own_rows, self.batch, piece.detach(), value.shape, layout, rows)
+            if node.kind == "lazy output" and (layout != rows.layout or self.batch.shares[rows.input].to_plan):
+                shape = self.batch.own_shape(value.shape, rows)
+                return LazyTensor.of(replace(value, shape=shape), self.rank.device, own)
+            piece = own()
+        elif layout != self.rank.whole:
             gather = partial(self.rank.redistribute, piece.detach(), value.shape, layout, self.rank.whole)
             return LazyTensor.of(value, self.rank.device, gather)
         # `loss /= steps` must not reach into what backward has saved.
@@ -166,13 +186,27 @@ class Execution:
                 (local_tensor(target) if isinstance(target, DTensor) else target).copy_(piece)
 
 
+def _own_rows(batch: Batch, piece: Tensor, shape: Shape, layout: Layout, rows: Rows) -> Tensor:
+    piece = batch.rank.follow(piece, shape, leanest_route(layout, rows.layout, batch.rank.shape))
+    return batch.move_rows(piece, shape, rows, to_owners=True)
+
+
 def _plain(tensor: Tensor) -> Tensor:
     return tensor.view_as(tensor) if isinstance(tensor, LazyTensor) else tensor
 
 
 class _Backward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Execution, replay: Any, outputs: dict[str, Tensor], keys: list[Key], *_: Tensor) -> Any:
+    def forward(
+        ctx: Any,
+        run: Execution,
+        replay: Any,
+        accumulation: Accumulation,
+        outputs: dict[str, Tensor],
+        keys: list[Key],
+        *_: Tensor,
+    ) -> Any:
+        ctx.accumulation, ctx.may_defer = accumulation, accumulation.defers
         ctx.run, ctx.replay, ctx.names, ctx.keys, ctx.count = run, replay, list(outputs), keys, len(run.saved)
         # Saving the parameters themselves lets autograd notice a step between forward and backward.
         ctx.save_for_backward(*run.saved, *(run.sources[key] for key in run.variant.read_by_backward))
@@ -194,5 +228,5 @@ class _Backward(torch.autograd.Function):
             saved.clear()
             run = ctx.replay(run, frozenset(tangents))
             saved = run.saved
-        found = run.backward(saved, tangents) if tangents else {}
-        return None, None, None, None, *map(found.get, ctx.keys)
+        found = run.backward(saved, tangents, ctx.accumulation, ctx.may_defer) if tangents else {}
+        return None, None, None, None, None, *map(found.get, ctx.keys)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 
@@ -12,8 +12,12 @@ from autoplan.capture.structure import Constant, Container, Instance, Skeleton
 from autoplan.graph import map_values
 
 
-def shape_digest(call: Call, *modes: bool) -> int:
-    shapes = sorted((name, tuple(tensor.shape), str(tensor.dtype)) for name, tensor in call.tensors.items())
+def shape_digest(call: Call, *modes: object, unsized: Collection[str] = ()) -> int:
+    """The rows of the tensors in `unsized` are left out."""
+    shapes = sorted(
+        (name, tuple(x.shape[name in unsized :]), str(x.dtype), x.requires_grad, getattr(x, "placements", ()))
+        for name, x in call.tensors.items()
+    )
     return zlib.crc32(repr((shapes, sorted(_numbers(call.skeleton)), modes)).encode())
 
 
@@ -22,7 +26,8 @@ def graph_digest(captured: Capture) -> int:
     floats: list[float] = []
     for node in captured.graph.nodes:
         map_values((node.args, node.kwargs), floats.append, float)
-    parts = (captured.graph.fingerprint, floats, value_digest(captured.constants.values()))
+    constants = value_digest(captured.constants.values())
+    parts = (captured.graph.fingerprint, floats, constants, sorted(captured.guards.inputs()))
     return zlib.crc32(repr(parts).encode())
 
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
-import warnings
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -26,17 +25,19 @@ from autoplan.capture.module_state import (
     replace_tensors,
 )
 from autoplan.capture.structure import is_cache, unflatten
-from autoplan.errors import CaptureError, Notice, RunError
+from autoplan.errors import CaptureError, RunError
 from autoplan.plan import Plan
 from autoplan.runtime import eager
+from autoplan.runtime.accumulation import Accumulation
+from autoplan.runtime.batch import Batch, disagreement, receive
 from autoplan.runtime.control import draw_seed
 from autoplan.runtime.execution import Execution, Key, Signature, Variant
 from autoplan.runtime.fingerprints import shape_digest, value_digest
+from autoplan.runtime.known import KnownVariants
 from autoplan.runtime.parameters import Stored
 from autoplan.runtime.variants import VariantMaker
-
-MANY_VARIANTS = 8
-MOST_VARIANTS = 64
+from autoplan.search.preparation import with_loss
+from autoplan.torch_private import local_tensor
 
 
 class ParallelForward:
@@ -45,8 +46,7 @@ class ParallelForward:
         self.original: Callable[..., Any] = model.forward
         functools.update_wrapper(self, self.original, updated=())
         self.names = positional_names(self.original)
-        # The most recently used comes first.
-        self.variants: list[Variant] = []
+        self.variants, self.accumulation = KnownVariants(), Accumulation(maker.rank)
         # Set once the parameters are DTensors.
         self.stored: Stored | None = None
 
@@ -58,155 +58,150 @@ class ParallelForward:
         if torch.compiler.is_compiling():
             # Dynamo must not trace the planner.
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
+        state = read_state(self.model)
         # A model that calls itself finds its parameters traced or gathered already.
-        is_nested = {isinstance(parameter, DTensor) for parameter in self.model.parameters()} == {False}
+        is_nested = {isinstance(parameter, DTensor) for parameter in state.parameters.values()} == {False}
         if is_nested or any(map(is_cache, (*args, *kwargs.values()))):
             with eager.gathered(self.model):
-                return self.original(*args, **kwargs)
-        call = Call.of(self.names, args, kwargs)
-        call = replace(
-            call, tensors={k: x.full_tensor() if isinstance(x, DTensor) else x for k, x in call.tensors.items()}
-        )
-        state = read_state(self.model)
-        signature, sources = self._describe(call, state)
-        variant = self._find(signature, sources, Request())
-        is_known_to_all, seed = self._agree(call, variant)
-        run = self._run(call, signature, sources, variant if is_known_to_all else None, seed)
-        _refuse_shared_writes(call, run.variant)
-        autocast = torch.is_autocast_enabled(self._device), torch.get_autocast_dtype(self._device)
-        may_replay = len(run.variant.capture.differentiable) > 1 or not run.variant.capture.backward_of
-        if run.variant.capture.assigns:
+                return with_loss(self.original, self.maker.options.loss)(*args, **kwargs)
+        batch = self._receive(Call.of(self.names, args, kwargs))
+        signature, sources = self._describe(batch, state)
+        variant = self.variants.find(batch, signature, sources, Request())
+        is_known_to_all, seed = self._agree(batch, variant)
+        run = self._run(batch, signature, sources, variant if is_known_to_all else None, seed)
+        _refuse_lost_writes(batch, run.variant)
+        captured = run.variant.capture
+        if captured.assigns:
             state.tables |= hook_tables(self.model)
-        then = Snapshot(state.tables) if may_replay and run.variant.capture.differentiable else None
-        outputs = run.commit(functools.partial(self._replay, call, then, autocast))
-        if run.variant.capture.assigns:
-            changes = unflatten(run.variant.capture.assignments, outputs)["self"]
-            assign(state.tables | argument_tables(args, kwargs), changes)
-        return unflatten(run.variant.capture.outputs, outputs)
+        may_replay = len(captured.differentiable) > 1 or (captured.differentiable and not captured.backward_of)
+        then = Snapshot(state.tables) if may_replay else None
+        outputs = run.commit(functools.partial(self._replay, then), self.accumulation)
+        if captured.assigns:
+            assign(state.tables | argument_tables(args, kwargs), unflatten(captured.assignments, outputs)["self"])
+        return unflatten(captured.outputs, outputs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelForward:
         twin = copy.copy(self)
         memo[id(self)] = twin
         twin.model, twin.original = copy.deepcopy((self.model, self.original), memo)
-        twin.maker, twin.variants = copy.copy(self.maker), []
+        twin.maker, twin.variants = copy.copy(self.maker), KnownVariants()
+        twin.accumulation = Accumulation(self.maker.rank)
         functools.update_wrapper(twin, twin.original, updated=())
         return twin
 
-    @property
-    def _device(self) -> str:
-        return self.maker.rank.device.type
+    def install(self) -> None:
+        """Take over the model's calls, once its parameters are DTensors."""
+        eager.allow_submodule_calls(self.model, self.maker.options.inputs == "local")
+        self.model.forward = self
+        if not hasattr(self.model, "no_sync"):
+            self.model.no_sync = self.no_sync  # type: ignore[assignment]
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """As DDP's: a forward and backward inside leave gradients unreduced, wherever that takes no more memory."""
+        return self.accumulation.no_sync()
 
     def prepare(self, call: Call) -> Variant:
         """Plan for a call without running it."""
-        return self._make(call, self._describe(call, read_state(self.model))[0], Request())
+        batch = self._receive(call)
+        return self._make(batch, self._describe(batch, read_state(self.model))[0], Request())
 
-    def _describe(self, call: Call, state: ModuleState) -> tuple[Signature, dict[Key, Tensor]]:
+    def _receive(self, call: Call) -> Batch:
+        return receive(call, self.maker.rank, self.maker.control, self.maker.options)
+
+    def _describe(self, batch: Batch, state: ModuleState) -> tuple[Signature, dict[Key, Tensor]]:
         """All that a graph depends on but for values, and the tensors that it reads."""
         if self.stored:
             self.stored.check(state.parameters)
-        autocast = torch.is_autocast_enabled(self._device) and torch.get_autocast_dtype(self._device)
+        call, device = batch.call, self.maker.rank.device.type
         signature: Signature = [
-            (f"the input {name}", (first, describe(call.tensors[name]))) for name, first in call.originals.items()
+            ("autocast", torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)),
+            *(
+                (f"the input {name}", (first, describe(call.tensors[name]), batch.arrival.layouts.get(name)))
+                for name, first in call.originals.items()
+            ),
+            ("the mode", torch.is_grad_enabled()),
+            ("an argument", call.skeleton),
+            *state.key,
         ]
-        signature += [("the mode", (torch.is_grad_enabled(), autocast)), ("an argument", call.skeleton), *state.key]
+        if isinstance(self.maker.options.loss, nn.Module):
+            signature.append(("the loss", read_state(self.maker.options.loss).key))
         tables = {"parameter": state.parameters, "buffer": state.buffers, "input": call.tensors}
         return signature, {(kind, name): tensor for kind, table in tables.items() for name, tensor in table.items()}
 
-    def _find(self, signature: Signature, sources: Mapping[Key, Tensor], request: Request) -> Variant | None:
-        for variant in self.variants:
-            captured = variant.capture
-            if (
-                list(captured.assumed[: len(request.assumed)]) == list(request.assumed)
-                and request.backward_of in (None, captured.backward_of)
-                and variant.signature == signature
-                and captured.guards_hold(sources, self.maker.rank.device)
-            ):
-                return variant
-        return None
-
-    def _agree(self, call: Call, variant: Variant | None) -> tuple[bool, int]:
+    def _agree(self, batch: Batch, variant: Variant | None) -> tuple[bool, int]:
         """One small exchange a step: that all ranks make the same call with the same graph, and the seed."""
-        mode = (self.model.training, torch.is_grad_enabled())
-        seed = draw_seed() if variant and variant.capture.is_random else -1
-        numbers = (
-            shape_digest(call, *mode),
-            value_digest(call.tensors.values()),
+        shapes, values, graphs, seeds = self.maker.control.meet(
+            shape_digest(batch.call, self.model.training, torch.is_grad_enabled()),
+            value_digest(x for x in batch.call.tensors.values() if not isinstance(x, DTensor)),
             variant.digest if variant else -1,
-            seed,
+            draw_seed() if variant and variant.capture.is_random else -1,
         )
-        shapes, values, graphs, seeds = self.maker.control.exchange(*numbers)
         if len(set(shapes)) > 1 or len(set(values)) > 1:
             what = "shapes, settings or modes" if len(set(shapes)) > 1 else "values"
-            raise RunError(
-                f"The ranks called the model with different {what}. Every rank must pass the same whole batch "
-                '(inputs="global"); a local batch for each rank, as a DistributedSampler gives, is not supported.'
-            )
+            raise disagreement(what, batch.arrival.is_local)
         return len(set(graphs)) == 1, seeds[0]
 
     def _run(
-        self, call: Call, signature: Signature, sources: Mapping[Key, Tensor], variant: Variant | None, seed: int
+        self, batch: Batch, signature: Signature, sources: Mapping[Key, Tensor], variant: Variant | None, seed: int
     ) -> Execution:
         request = Request()
         while True:
-            variant = variant or self._make(call, signature, request)
+            variant = variant or self._make(batch, signature, request)
             if seed < 0 and variant.capture.is_random:
                 seed = self.maker.control.exchange(draw_seed())[0][0]
-            self._remember(variant)
-            run = Execution(self.maker.rank, variant, sources, seed)
+            self.variants.use(variant)
+            run = Execution(batch, variant, sources, seed)
             outcomes = run.failed_check()
             if outcomes is None:
                 return run
             if len(outcomes) <= len(request.assumed):
                 raise CaptureError("A check on activations changes its outcome from one run of a batch to the next.")
             request = Request(assumed=outcomes)
-            variant = self._find(signature, sources, request)
+            variant = self.variants.find(batch, signature, sources, request)
 
-    def _replay(
-        self, call: Call, then: Snapshot | None, autocast: Any, run: Execution, used: frozenset[str]
-    ) -> Execution:
+    def _replay(self, then: Snapshot | None, run: Execution, used: frozenset[str]) -> Execution:
         """Run forward again, as the model was then, for a backward from other outputs."""
         assert then is not None
-        sources, now = run.original_sources(), Snapshot(then.tables)
-        call = replace(call, tensors={name: sources["input", name] for name in call.tensors})
-        request = Request(used, run.variant.capture.assumed)
+        sources, now, signature = run.original_sources(), Snapshot(then.tables), run.variant.signature
+        call = run.batch.call
+        batch = replace(run.batch, call=replace(call, tensors={name: sources["input", name] for name in call.tensors}))
+        request, (_, autocast) = Request(used, run.variant.capture.assumed), signature[0]
         try:
             then.restore()
             replace_tensors(then.tables, {id(run.sources[key]): sources[key] for key in run.variant.written})
-            with torch.enable_grad(), torch.autocast(self._device, autocast[1]) if autocast[0] else nullcontext():
-                variant = self._find(run.variant.signature, sources, request)
+            with torch.enable_grad(), torch.autocast(run.rank.device.type, autocast) if autocast else nullcontext():
+                variant = self.variants.find(batch, signature, sources, request)
                 if variant is None or variant.draws != run.variant.draws:
-                    variant = self._make(call, run.variant.signature, request, run.variant)
+                    variant = self._make(batch, signature, request, run.variant)
         finally:
             now.restore()
-        self._remember(variant)
-        again = Execution(self.maker.rank, variant, sources, run.seed)
+        self.variants.use(variant)
+        again = Execution(batch, variant, sources, run.seed)
         again.sources = run.sources | {key: x for key, x in again.sources.items() if key[0] == "constant"}
         return again
 
     def _make(
-        self, call: Call, signature: Signature, request: Request, same_draws_as: Variant | None = None
+        self, batch: Batch, signature: Signature, request: Request, same_draws_as: Variant | None = None
     ) -> Variant:
         is_provisional = self.maker.first_plan is None
         needs_gradients = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(needs_gradients):
-            variant = self.maker.make(self.model, self.original, call, signature, request, same_draws_as)
+            variant = self.maker.make(self.model, self.original, batch, signature, request, same_draws_as)
             if is_provisional and self.stored:
                 self.stored = self.stored.moved(self.model, self.maker.layouts)
-        if len(self.variants) + 1 == MANY_VARIANTS:
-            changed = (new[0] for new, old in zip(signature, self.variants[0].signature, strict=False) if new != old)
-            cause = next(changed, "a value that forward reads from a tensor")
-            message = f"The model has been traced {MANY_VARIANTS} times, which is slow. What changed last is {cause}."
-            warnings.warn(message, Notice, stacklevel=2)
-        self._remember(variant)
+        self.variants.add(variant)
         return variant
 
-    def _remember(self, variant: Variant) -> None:
-        self.variants = [variant, *(other for other in self.variants if other is not variant)][:MOST_VARIANTS]
 
-
-def _refuse_shared_writes(call: Call, variant: Variant) -> None:
-    for kind, name in variant.written:
-        others = {other: x for other, x in call.tensors.items() if kind == "input" and call.originals[other] != name}
-        for other, tensor in others.items():
-            if tensor.untyped_storage().data_ptr() == call.tensors[name].untyped_storage().data_ptr():
+def _refuse_lost_writes(batch: Batch, variant: Variant) -> None:
+    written = [name for kind, name in variant.written if kind == "input"]
+    if not written:
+        return
+    if copied := sorted(set(batch.copied).intersection(written)):
+        raise RunError(f"Forward writes to {copied[0]!r}, which had to be copied to be split. Clone it in forward.")
+    pieces = {name: local_tensor(x) if isinstance(x, DTensor) else x for name, x in batch.call.tensors.items()}
+    memory = {name: piece.untyped_storage().data_ptr() for name, piece in pieces.items() if piece.numel()}
+    for name in written:
+        for other, first in batch.call.originals.items():
+            if first != name and memory.get(other, -1) == memory.get(name):
                 raise RunError(f"Forward writes to {name!r}, which shares memory with {other!r}. Pass a copy.")

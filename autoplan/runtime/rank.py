@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from autoplan.errors import InputError
-from autoplan.layout import Layout, Shape, chains, replicated
+from autoplan.layout import SUM, Layout, Shape, chains, replicated
 from autoplan.layout_text import parse_layout
 from autoplan.lowering.collectives import bind_move, moves_through_whole, wait
+from autoplan.schedule import Move
 from autoplan.torch_private import StridedShard
 
 
@@ -24,10 +27,13 @@ class Rank:
             raise InputError("The ranks along each axis of the mesh must be in increasing order.")
         is_cuda = mesh.device_type == "cuda"
         self.device = torch.device("cuda", torch.cuda.current_device()) if is_cuda else torch.device("cpu")
-        self.whole = replicated(self.shape)
+        self.whole, self.count = replicated(self.shape), mesh.size()
 
     def redistribute(self, piece: torch.Tensor, shape: Shape, source: Layout, target: Layout) -> torch.Tensor:
-        for move in moves_through_whole(source, target, self.shape):
+        return self.follow(piece, shape, moves_through_whole(source, target, self.shape))
+
+    def follow(self, piece: torch.Tensor, shape: Shape, moves: Sequence[Move]) -> torch.Tensor:
+        for move in moves:
             function, args = bind_move(move, shape, self.shape, self.coordinate)
             piece = wait(function(piece, self.groups[move.axis], *args))
         return piece
@@ -44,7 +50,7 @@ class Rank:
 
     def placements(self, layout: Layout) -> tuple[Placement, ...]:
         """Torch cuts in the mesh's order, and calls a cut that should have come after later axes' strided."""
-        placements: list[Placement] = [Replicate()] * len(layout)
+        placements: list[Placement] = [Partial() if placement == SUM else Replicate() for placement in layout]
         for chain in chains(layout, self.shape):
             for turn, (split, axis) in enumerate(chain):
                 ahead = [self.shape[other] for _, other in chain[:turn] if other > axis]

@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import torch
 
+from autoplan.buckets import PACKING
 from autoplan.graph import Graph, Node
 from autoplan.overlap import HEAVY
 from autoplan.plan import Collective, Estimate, ReplicatedOp
 from autoplan.schedule import Sharding, Step
 from autoplan.search.costs import Machine, kernel_of
+from autoplan.search.exchanges import exchanges
 from autoplan.search.fusion import fused_traffic
 from autoplan.search.memory import walk
 from autoplan.search.space import Analysis
@@ -43,11 +45,17 @@ def step_times(
     for index, (node, move, inputs, outputs, _, part) in enumerate(steps):
         if move is None:
             cause = "optimizer" if node.kind == "gradient" else "recompute" if node in reruns else "compute"
-            time = machine.node_time(node, sharding.strategies[node])
+            if node.target in PACKING:
+                moved = sum(machine.nbytes(value, state.layout) for value, state in inputs + outputs)
+                cause, time, exchanging = "communication", kernel_time(machine.cluster, Streaming(moved)), 0.0
+            else:
+                strategy = sharding.strategies[node]
+                time, exchanging = machine.node_time(node, strategy), machine.exchange_time(node, strategy)
             if index in traffic:
                 time = min(time, kernel_time(machine.cluster, Streaming(traffic[index]))) if traffic[index] else 0.0
             launches += time > 0 and cause != "optimizer"
-            seconds[cause] += time
+            seconds[cause] += time - exchanging
+            seconds["communication"] += exchanging
             if spans is not None:
                 spans.append(Span(index, cause, clock, time))
             clock += 0.0 if cause == "optimizer" else time
@@ -113,6 +121,9 @@ def collectives(steps: list[Step], machine: Machine) -> list[Collective]:
         for _, move, inputs, _, _, part in steps
         if move and move.kind != "slice" and part != "wait"
     )
+    for node, move, inputs, *_ in steps:
+        found = () if move else exchanges(node, [held.state.layout for held in inputs], machine.mesh)
+        counts.update(("all_to_all", axis, size, node.backward) for axis, size in found)
     return [
         Collective(kind=kind, axis=axis, bytes=size, backward=backward, count=count)  # type: ignore[arg-type]
         for (kind, axis, size, backward), count in sorted(counts.items())

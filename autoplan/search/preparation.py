@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -17,6 +19,7 @@ from autoplan.layout import Layout, Shape, is_storable
 from autoplan.layout_text import parse_layout
 from autoplan.options import Options
 from autoplan.plan import Plan
+from autoplan.search.arrival import Arrival, boundary_layouts, from_one_rank, output_rows
 from autoplan.search.pins import pinned_layouts, pinned_modules
 from autoplan.search.planner import Planner, Target
 from autoplan.search.space import Analysis, Demands
@@ -32,18 +35,43 @@ def prepare(
     options: Options,
     request: Request,
     parameter_layouts: Mapping[str, Layout],
+    arrival: Arrival | None = None,
 ) -> tuple[Capture, Planner]:
-    """`parameter_layouts` is empty for a model's first plan."""
+    """`parameter_layouts` is empty for a model's first plan.
+
+    With `arrival` the call is the whole batch. Without it, the call is what one rank passes.
+    """
+    mesh, forward = target.mesh.shape, with_loss(forward, options.loss)
+    if arrival is None:
+        call, arrival = from_one_rank(call, options.pins, mesh) if options.inputs == "local" else (call, Arrival())
     first_names = {id(parameter): name for name, parameter in model.named_parameters()}
     aliases = {name: first_names[id(parameter)] for name, parameter in model.named_parameters(remove_duplicate=False)}
     marks = pinned_modules(options.pins, [name for name, _ in model.named_modules()], aliases)
     captured = capture(model, forward, call, replace(request, marks=marks, precision=_PRECISIONS[options.precision]))
     graph, unused = captured.graph, [f"input:{name}" for name in call.tensors]
-    layouts = pinned_layouts(graph, options.pins, target.mesh.shape, aliases, unused, strict=not parameter_layouts)
+    layouts = pinned_layouts(graph, options.pins, mesh, aliases, unused, strict=not parameter_layouts)
     outputs = {node.label: layout for node, layout in layouts.items() if node.kind.endswith("output")}
+    analysis = Analysis(graph)
+    rows = output_rows(analysis, arrival, layouts, mesh)
+    layouts |= boundary_layouts(analysis, arrival, rows, mesh)
     layouts |= {node: outputs[node.label] for node in graph.of_kind("tangent") if node.label in outputs}
     layouts |= {node: parameter_layouts[node.label] for node in graph.of_kind("parameter") if parameter_layouts}
-    return captured, Planner(Analysis(graph), target, options, Demands(layouts))
+    return replace(captured, rows=rows), Planner(analysis, target, options, Demands(layouts))
+
+
+def with_loss(forward: Callable[..., Any], loss: Callable[..., Any] | None) -> Callable[..., Any]:
+    """A forward that returns the loss when it is called with `target=`."""
+    if loss is None:
+        return forward
+    if "target" in inspect.signature(forward).parameters:
+        raise InputError("The model's forward has an argument `target`, and `loss=` needs that name. Rename it.")
+
+    @functools.wraps(forward)
+    def forward_and_loss(*args: Any, target: Any = None, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        return output if target is None else loss(output, target)
+
+    return forward_and_loss
 
 
 def check_plan_is_for(plan: Plan, model: nn.Module, mesh: Shape) -> None:

@@ -34,7 +34,13 @@ def encode(graph: Graph, sharding: Sharding) -> Program:
     moves = {
         v.name: "; ".join(move_text(v, move) for move in found) for v in graph.producers if (found := sharding.moves[v])
     }
-    return Program(fingerprint=graph.fingerprint, lookahead=sharding.lookahead, strategies=strategies, moves=moves)
+    return Program(
+        fingerprint=graph.fingerprint,
+        lookahead=sharding.lookahead,
+        bucket_bytes=sharding.bucket_bytes,
+        strategies=strategies,
+        moves=moves,
+    )
 
 
 def decode(graph: Graph, program: Program, mesh: Shape) -> Sharding:
@@ -62,7 +68,9 @@ def decode(graph: Graph, program: Program, mesh: Shape) -> Sharding:
         moves = {value: tuple(move(value, part) for part in text.split(";") if part) for value, text in texts.items()}
     except (KeyError, ValueError, TypeError) as error:
         raise InputError(f"its program cannot be read ({error})") from None
-    return Sharding(mesh, strategies, moves, program.lookahead)
+    if len(program.bucket_bytes) not in (0, len(mesh)):
+        raise InputError("its program cannot be read (it needs a bucket size for each axis)")
+    return Sharding(mesh, strategies, moves, program.lookahead, program.bucket_bytes)
 
 
 @lru_cache(maxsize=1 << 14)

@@ -1,0 +1,125 @@
+"""Runs one phase of a rank's program through `torch.compile`, as a single graph with its collectives inside."""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from autoplan.graph import Node, Value, map_values
+from autoplan.layout import Shape
+from autoplan.lowering.randomness import begin_draw, end_draw
+from autoplan.lowering.wires import Traceable
+from autoplan.ops.peers import Axis
+from autoplan.torch_private import let_compiler_empty, with_autograd, without_dispatch_modes
+
+# The plan has settled the order, for overlap and for memory.
+_OPTIONS: dict[str, Any] = {"reorder_for_peak_memory": False, "reorder_for_locality": False}
+
+
+class Compiled:
+    def __init__(self, module: fx.GraphModule) -> None:
+        self.module = module
+        # A trace holds only for the strides that it saw.
+        self.by_strides: dict[Any, Callable[..., Any]] = {}
+
+    def __call__(self, groups: Sequence[Any], seed: int, tensors: list[Tensor]) -> Any:
+        tensors[:] = [*(tensor.detach() for tensor in tensors), torch.tensor(seed, device="cpu")]
+        strides = tuple(tensor.stride() for tensor in tensors)
+        if strides not in self.by_strides:
+            self.by_strides[strides] = self._compile([Traceable(group) for group in groups], tensors)
+        return self.by_strides[strides](tensors)
+
+    def _compile(self, groups: Sequence[Traceable], examples: list[Tensor]) -> Callable[..., Any]:
+        """The program is first reduced to aten ops, which leaves the compiler no Python to stumble on."""
+        counts: list[int] = []
+
+        def flat(*tensors: Tensor) -> list[Tensor]:
+            results, saved = self.module(groups, tensors[-1], list(tensors[:-1]))
+            counts.append(len(results))
+            return [*results, *saved]
+
+        with without_dispatch_modes():
+            traced = _taking_a_list(make_fx(flat, tracing_mode="fake")(*examples))
+        compiled = torch.compile(traced, fullgraph=True, dynamic=False, options=_OPTIONS)
+
+        def run(tensors: list[Tensor]) -> Any:
+            made = compiled(tensors)
+            return made[: counts[0]], list(made[counts[0] :])
+
+        return run
+
+
+def _taking_a_list(traced: fx.GraphModule) -> fx.GraphModule:
+    """The compiled code empties the list, and so frees each tensor at its last use."""
+    graph = traced.graph
+    placeholders = list(graph.find_nodes(op="placeholder"))
+    with graph.inserting_before(placeholders[0]):
+        given = graph.placeholder("tensors")
+        for index, node in enumerate(placeholders):
+            node.replace_all_uses_with(graph.call_function(operator.getitem, (given, index)))
+    for node in placeholders:
+        graph.erase_node(node)
+    traced.recompile()
+    let_compiler_empty(traced, "tensors")
+    return traced
+
+
+@dataclass(frozen=True)
+class Sealed:
+    """An op that the compiler must not look into: it draws from our seed, or its shapes depend on values."""
+
+    target: Any
+    # With a `Value` in the place of each tensor.
+    arguments: tuple[Any, Any]
+    outputs: tuple[tuple[Value, Shape], ...]
+    device: torch.device
+    stream: int | None
+
+    @staticmethod
+    def is_needed(node: Node) -> bool:
+        tags = getattr(node.target, "tags", ())
+        is_dynamic = torch.Tag.dynamic_output_shape in tags and node.target is not torch.ops.aten.index.Tensor
+        return node.random_site is not None or is_dynamic
+
+    def register(self) -> str:
+        """The name says all about the op, since the compiler's cache on disk knows it by nothing else."""
+        target = getattr(self.target, "__name__", "")
+        key = hashlib.sha256(repr((target, self.arguments, self.outputs, self.device, self.stream)).encode())
+        _sealed[key.hexdigest()] = self
+        return key.hexdigest()
+
+    def run(self, tensors: list[Tensor], seed: int, groups: Sequence[str]) -> list[Tensor]:
+        given = iter(tensors)
+        args, kwargs = map_values(self.arguments, lambda _: next(given))
+        args = map_values(args, lambda axis: groups[axis.index], Axis)
+        users_state = None if self.stream is None else begin_draw(self.device, seed, self.stream)
+        with with_autograd():
+            result = self.target(*args, **kwargs)
+        if users_state is not None:
+            end_draw(self.device, users_state)
+        return [(result if v.position is None else result[v.position]).contiguous() for v, _ in self.outputs]
+
+
+_sealed: dict[str, Sealed] = {}
+
+
+@torch.library.custom_op("autoplan::sealed", mutates_args=())
+def _run_sealed(key: str, tensors: list[Tensor], seed: Tensor, groups: str) -> list[Tensor]:
+    return _sealed[key].run(tensors, int(seed), groups.split())
+
+
+@_run_sealed.register_fake
+def _(key: str, tensors: list[Tensor], seed: Tensor, groups: str) -> list[Tensor]:
+    op = _sealed[key]
+    return [torch.empty(shape, dtype=value.dtype, device=op.device) for value, shape in op.outputs]
+
+
+def run_sealed(key: str, tensors: list[Tensor], seed: Tensor, groups: Sequence[Traceable]) -> list[Tensor]:
+    return _run_sealed(key, tensors, seed, " ".join(group.group_name for group in groups))

@@ -1,0 +1,145 @@
+"""Writes a list of steps as an FX module for one rank."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from autoplan import ops
+from autoplan.buckets import PACKING
+from autoplan.graph import Node, map_values, on_device
+from autoplan.layout import Shape
+from autoplan.lowering.collectives import all_reduce, all_reduce_in_place, bind_move, wait
+from autoplan.lowering.compiled import Compiled, Sealed, run_sealed
+from autoplan.lowering.randomness import begin_draw, end_draw, stream_of
+from autoplan.ops.peers import Axis
+from autoplan.rules import Rule
+from autoplan.rules.layers import PRODUCTS
+from autoplan.rules.local import idle_outputs, local_args, piece_of
+from autoplan.schedule import Held, Sharding, Step
+
+aten = torch.ops.aten
+# These are known to return memory that nothing else refers to.
+_FRESH = {*PRODUCTS, *PACKING, ops.embedding, ops.embedding_backward, aten.add.Tensor, aten._to_copy.default}
+
+
+@dataclass(frozen=True)
+class Phase:
+    """`run(groups, seed, tensors)` empties `tensors`, so that each is freed at its last use.
+
+    It takes the pieces of `sources`, then what forward saved. It returns those of `results`, and what it saves.
+    """
+
+    module: fx.GraphModule
+    sources: tuple[Node, ...]
+    results: tuple[Node, ...]
+    # The module, compiled if that was asked for.
+    run: Callable[[Sequence[Any], int, list[Tensor]], tuple[list[Tensor], list[Tensor]]]
+
+
+@dataclass(frozen=True)
+class Writer:
+    rules: Mapping[Node, Rule]
+    sharding: Sharding
+    coordinate: Shape
+    device: torch.device
+    compile: bool = False
+
+    def write(
+        self, steps: Sequence[Step], restored: Sequence[Held], saved: Sequence[Held], addends: Sequence[Held] = ()
+    ) -> Phase:
+        """The module takes one more tensor for each of `addends`, and adds it to that one."""
+        sources = [step for step in steps if not step.move and not step.inputs and step.node.kind != "op"]
+        results = [step for step in steps if not step.move and not step.outputs]
+        page = _Page(self, [*(step.outputs[0] for step in sources), *restored], addends)
+        readers = Counter([*saved, *(held for step in steps if step.part != "wait" for held in step.inputs)])
+        fresh = {held for step in steps if not step.move and step.node.target in _FRESH for held in step.outputs}
+        for step in steps:
+            page.step = step
+            if step.move:
+                page.move(step, may_overwrite=step.inputs[0] in fresh and readers[step.inputs[0]] == 1)
+            elif step.node.kind == "op":
+                page.held.update(zip(step.outputs, page.op(step), strict=True))
+        page.graph.output(([page.held[step.inputs[0]] for step in results], [page.held[held] for held in saved]))
+        module = fx.GraphModule(torch.nn.Module(), page.graph)
+        nodes = (tuple(step.node for step in ends) for ends in (sources, results))
+        return Phase(module, next(nodes), next(nodes), Compiled(module) if self.compile else module.forward)
+
+
+class _Page:
+    """One module, while it is being written."""
+
+    def __init__(self, writer: Writer, given: Sequence[Held], addends: Sequence[Held]) -> None:
+        self.writer, self.mesh, self.graph = writer, writer.sharding.mesh, fx.Graph()
+        self.step: Step | None = None
+        self.groups, self.seed, tensors = map(self.graph.placeholder, ("groups", "seed", "tensors"))
+        taken = [
+            self._call(operator.getitem, (tensors, i), name=x.value.name) for i, x in enumerate([*given, *addends])
+        ]
+        self.held = dict(zip(given, taken, strict=False))
+        self.addends = dict(zip(addends, taken[len(given) :], strict=True))
+        self.graph.call_method("clear", (tensors,))
+
+    def move(self, step: Step, may_overwrite: bool) -> None:
+        assert step.move is not None
+        if step.part != "wait":
+            function, args = bind_move(step.move, step.inputs[0].value.shape, self.mesh, self.writer.coordinate)
+            function = all_reduce_in_place if function is all_reduce and may_overwrite else function
+            group = self._call(operator.getitem, (self.groups, step.move.axis), name="group")
+            self.held[step.outputs[0]] = self._call(function, (self._read(step.inputs[0]), group, *args))
+        if step.part != "start":
+            target = (step.inputs + step.outputs)[-1]
+            self.held[target] = self._call(wait, (self.held[target],))
+
+    def op(self, step: Step) -> list[fx.Node]:
+        node, writer, given = step.node, self.writer, map(self._read, step.inputs)
+        if node.target in PACKING:
+            made = self._call(node.target, map_values(node.args, lambda _: next(given)), name=node.name)
+            return [made] if len(step.outputs) == 1 else self._items(made, range(len(step.outputs)))
+        rule, strategy = writer.rules[node], writer.sharding.strategies[node]
+        piece = piece_of(node, strategy, self.mesh, writer.coordinate)
+        if (fills := idle_outputs(node, rule, strategy, piece)) is not None:
+            return [
+                self._call(torch.full, (list(shape), fill), {"dtype": value.dtype, "device": writer.device})
+                for value, shape, fill in zip(node.outputs, piece.outputs, fills, strict=True)
+            ]
+        inputs = [self.graph.call_method("contiguous", (x,)) if rule.dense else x for x in given]
+        arguments = on_device((local_args(node, rule, piece), node.kwargs), writer.device)
+        stream = None if node.random_site is None else stream_of(node.random_site, strategy, writer.coordinate)
+        if writer.compile and Sealed.is_needed(node):
+            outputs = tuple(zip(node.outputs, piece.outputs, strict=True))
+            key = Sealed(node.target, arguments, outputs, writer.device, stream).register()
+            made = self._call(run_sealed, (key, inputs, self.seed, self.groups), name=node.name)
+            return self._items(made, range(len(outputs)))
+        remaining = iter(inputs)
+        args, kwargs = map_values(arguments, lambda _: next(remaining))
+        args = map_values(args, self._group_name, Axis)
+        if stream is not None:
+            users_state = self._call(begin_draw, (writer.device, self.seed, stream))
+        result = self._call(node.target, args, kwargs, node.name)
+        if stream is not None:
+            self._call(end_draw, (writer.device, users_state))
+        return self._items(result, [value.position for value in node.outputs])
+
+    def _group_name(self, axis: Axis) -> fx.Node:
+        return self._call(getattr, (self._call(operator.getitem, (self.groups, axis.index)), "group_name"))
+
+    def _read(self, held: Held) -> fx.Node:
+        if held in self.addends:
+            self.held[held] = self._call(torch.add, (self.held[held], self.addends.pop(held)))
+        return self.held[held]
+
+    def _items(self, result: fx.Node, positions: Sequence[int | None]) -> list[fx.Node]:
+        return [result if index is None else self._call(operator.getitem, (result, index)) for index in positions]
+
+    def _call(self, target: Any, args: tuple[Any, ...], kwargs: Any = None, name: str | None = None) -> fx.Node:
+        made = self.graph.call_function(target, args, kwargs, name=name)
+        # For the comments of a printed program.
+        made.meta["step"] = self.step
+        return made

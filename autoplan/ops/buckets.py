@@ -1,0 +1,22 @@
+"""Small tensors side by side in one flat tensor, so that one collective carries them all.
+
+With several `parts`, each tensor is that many equal blocks, one for each rank, and so is the flat tensor.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def pack(tensors: Sequence[Tensor], parts: int) -> Tensor:
+    return torch.cat([tensor.reshape(parts, -1) for tensor in tensors], 1).view(-1)
+
+
+def unpack(flat: Tensor, shapes: Sequence[Sequence[int]], parts: int) -> list[Tensor]:
+    """Copies, so that each is freed at its own last use."""
+    columns = torch.split_with_sizes_copy(flat.view(parts, -1), [math.prod(shape) // parts for shape in shapes], 1)
+    return [column.view(shape) for column, shape in zip(columns, shapes, strict=True)]

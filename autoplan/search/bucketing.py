@@ -1,0 +1,73 @@
+"""How large buckets are, and what a small collective costs inside one."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from autoplan.buckets import small_size
+from autoplan.graph import Graph, Value
+from autoplan.overlap import program_order
+from autoplan.schedule import Move, Sharding, Step
+from autoplan.search.costs import Machine
+from autoplan.search.estimate import step_times, with_host_wait
+from autoplan.search.memory import walk
+from cost_models import collective_time
+
+# A full bucket spends this many times as long on its bytes as on latency.
+LATENCIES_PER_BUCKET = 8
+# One bucket for the whole model could overlap with nothing.
+FEWEST_BUCKETS = 8
+LARGEST_BUCKET = 256 * 2**20
+# Where buckets do not fit, these fractions of them are tried.
+_DIVISORS = (1, 4, 16)
+
+
+def bucket_sizes(graph: Graph, machine: Machine) -> tuple[int, ...]:
+    """For each mesh axis."""
+    most = min(sum(node.outputs[0].nbytes() for node in graph.of_kind("parameter")) / FEWEST_BUCKETS, LARGEST_BUCKET)
+    sizes = []
+    for group in machine.groups:
+        latency, full = (collective_time(machine.cluster, "all_reduce", size, group) for size in (0, LARGEST_BUCKET))
+        worth = LATENCIES_PER_BUCKET * latency * LARGEST_BUCKET / (full - latency) if full > latency else 0
+        sizes.append(int(min(worth, most)))
+    return tuple(sizes)
+
+
+def shared_move_time(machine: Machine, value: Value, move: Move, sizes: tuple[int, ...]) -> tuple[float, float]:
+    """As `Machine.move_time`, for a weight or a weight's gradient: a small one takes its share of a full bucket."""
+    alone = machine.move_time(value, move)
+    if not (size := small_size(value, move, machine.mesh, sizes)):
+        return alone
+    full = sizes[move.axis]
+    sending = collective_time(machine.cluster, move.kind, full, machine.groups[move.axis]) * size / full  # type: ignore[arg-type]
+    packed = machine.nbytes(value, move.source.layout) + machine.nbytes(value, move.target.layout)
+    return min(alone, (2 * packed / machine.cluster.device.memory_bandwidth, sending), key=sum)
+
+
+def with_buckets(graph: Graph, sharding: Sharding, machine: Machine, limit: float | None) -> Sharding:
+    """The sharding with the largest buckets that fit, if they make it faster."""
+    sizes, alone = bucket_sizes(graph, machine), None
+    for divisor in _DIVISORS:
+        trial = replace(sharding, bucket_bytes=tuple(size // divisor for size in sizes))
+        if not _may_merge(graph, trial):
+            break
+        steps = program_order(graph, trial)
+        if walk(graph, steps, machine).peak <= (limit or math.inf):
+            alone = alone or _seconds(graph, sharding, program_order(graph, sharding), machine)
+            if _seconds(graph, trial, steps, machine) < alone:
+                return trial
+    return sharding
+
+
+def _may_merge(graph: Graph, sharding: Sharding) -> bool:
+    alike = {(v.shape, v.dtype, sharding.moves[v]): v for v in graph.weights | graph.weight_gradients}
+    return any(
+        small_size(value, move, sharding.mesh, sharding.bucket_bytes)
+        for (_, _, moves), value in alike.items()
+        for move in moves
+    )
+
+
+def _seconds(graph: Graph, sharding: Sharding, steps: list[Step], machine: Machine) -> float:
+    return sum(with_host_wait(*step_times(graph, sharding, steps, machine)).values())
