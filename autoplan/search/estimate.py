@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -87,13 +88,16 @@ def with_host_wait(seconds: dict[str, float], host: float) -> dict[str, float]:
 
 def estimate(graph: Graph, sharding: Sharding, steps: list[Step], machine: Machine) -> Estimate:
     seconds = with_host_wait(*step_times(graph, sharding, steps, machine))
-    usage, total = walk(graph, steps, machine), sum(seconds.values())
-    tokens = _tokens(graph)
+    return estimate_of(graph, machine, seconds, walk(graph, steps, machine).at_peak)
+
+
+def estimate_of(graph: Graph, machine: Machine, seconds: dict[str, float], at_peak: Mapping[Any, int]) -> Estimate:
+    total, tokens = sum(seconds.values()), _tokens(graph)
     return Estimate(
         step_time_s=total,
-        peak_memory_bytes=usage.peak,
+        peak_memory_bytes=sum(at_peak.values()),
         time_s=seconds,
-        memory_bytes={cause: size for cause, size in sorted(usage.at_peak.items()) if size},
+        memory_bytes={cause: size for cause, size in sorted(at_peak.items()) if size},
         tokens_per_s=tokens / total if tokens and total else None,
         mfu=_time_at_peak(graph, machine) / total if total else 0.0,
     )
