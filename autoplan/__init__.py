@@ -20,6 +20,7 @@ from autoplan.errors import (
 
 if TYPE_CHECKING:
     from autoplan.api import get_plan, make_plan, parallelize, step
+    from autoplan.mixture import experts
     from autoplan.plan import Plan
     from autoplan.rules import check_rule, register_rule
     from autoplan.runtime.eager import gathered
@@ -37,6 +38,7 @@ __all__ = [
     "RunError",
     "Verification",
     "check_rule",
+    "experts",
     "gathered",
     "get_plan",
     "make_plan",
@@ -52,6 +54,7 @@ _HOMES = {
     **dict.fromkeys(("check_rule", "register_rule"), "rules"),
     **dict.fromkeys(("Verification", "verify"), "verification"),
     "Plan": "plan",
+    "experts": "mixture",
     "gathered": "runtime.eager",
 }
 
