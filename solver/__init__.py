@@ -1,10 +1,22 @@
 """Numbers in, choices out: the ILP behind a plan. It knows nothing of tensors."""
 
 from solver.evaluate import cheapest_options, evaluate, route, usage
-from solver.problem import Capacity, Network, NoSelectionError, Port, Problem, Score, Selection, Solution, relative_gap
-from solver.solve import solve
+from solver.problem import (
+    NOWHERE,
+    Capacity,
+    Network,
+    NoSelectionError,
+    Port,
+    Problem,
+    Score,
+    Selection,
+    Solution,
+    relative_gap,
+)
+from solver.solve import Solver, solve
 
 __all__ = [
+    "NOWHERE",
     "Capacity",
     "Network",
     "NoSelectionError",
@@ -13,6 +25,7 @@ __all__ = [
     "Score",
     "Selection",
     "Solution",
+    "Solver",
     "cheapest_options",
     "evaluate",
     "relative_gap",

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import networkx as nx
 
-from solver.problem import Capacity, Network, NoSelectionError, Problem, Score, Selection
+from solver.problem import NOWHERE, Capacity, Network, NoSelectionError, Port, Problem, Score, Selection
 
 
 def evaluate(problem: Problem, selection: Selection) -> Score:
@@ -15,7 +15,7 @@ def evaluate(problem: Problem, selection: Selection) -> Score:
         route(network, selection.options, arcs)
         cost += sum(network.costs[arc] for arc in arcs)
     cost += sum(_excess(group, selection) for group in problem.surcharges)
-    return Score(_excess(problem.capacities, selection), cost)
+    return Score(float(_excess(problem.capacities, selection)), float(cost))
 
 
 def _excess(capacities: Sequence[Capacity], selection: Selection) -> float:
@@ -29,28 +29,29 @@ def usage(capacity: Capacity, selection: Selection) -> float:
 
 def route(network: Network, options: Sequence[int], allowed: Iterable[int]) -> frozenset[int]:
     """A tree of allowed arcs that reaches every sink, grown by cheapest paths."""
-    reached, needed = (
-        {state for port in ports if (state := port.states[options[port.choice]]) is not None}
-        for ports in (network.sources, network.sinks)
-    )
-    needed -= reached
+    reached = _states(network.sources, options)
+    needed = _states(network.sinks, options) - reached
     if not needed:
         return frozenset()
     graph = nx.DiGraph()
     graph.add_nodes_from(reached | needed)
     for arc in sorted(allowed, key=network.costs.__getitem__, reverse=True):
-        graph.add_edge(*network.arcs[arc], weight=network.costs[arc], arc=arc)
+        graph.add_edge(*map(int, network.arcs[arc]), weight=network.costs[arc], arc=arc)
     used: set[int] = set()
     for state in sorted(needed):
         try:
             _, path = nx.multi_source_dijkstra(graph, reached, state)
-        except nx.NetworkXNoPath:
+        except (nx.NetworkXNoPath, ValueError):
             raise NoSelectionError(f"No arcs lead to state {state}.") from None
         used.update(graph.edges[edge]["arc"] for edge in nx.utils.pairwise(path))
         reached.update(path)
     return frozenset(used)
 
 
+def _states(ports: Sequence[Port], options: Sequence[int]) -> set[int]:
+    return {int(port.states[options[port.choice]]) for port in ports} - {NOWHERE}
+
+
 def cheapest_options(problem: Problem) -> float:
     """A lower bound that needs no LP."""
-    return sum(min(costs) for costs in problem.choices)
+    return float(sum(min(costs) for costs in problem.choices))

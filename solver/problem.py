@@ -6,20 +6,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+Numbers = Sequence[float] | np.ndarray
+# The state of an option that gives or needs nothing.
+NOWHERE = -1
+
 
 class Port(NamedTuple):
-    """Where a choice meets a network: the state that each of its options gives or needs, if any."""
+    """Where a choice meets a network: the state that each of its options gives or needs."""
 
     choice: int
-    states: Sequence[int | None]
+    states: Sequence[int] | np.ndarray
 
 
 @dataclass(frozen=True)
 class Network:
     """States joined by arcs. Each sink must be reached from a source; sinks that share an arc pay for it once."""
 
-    arcs: Sequence[tuple[int, int]]
-    costs: Sequence[float]
+    arcs: Sequence[tuple[int, int]] | np.ndarray
+    costs: Numbers
     sources: Sequence[Port]
     sinks: Sequence[Port]
 
@@ -29,25 +35,20 @@ class Capacity:
     """A limit on the summed usage of the chosen options (by choice) and arcs (by network)."""
 
     limit: float
-    options: Mapping[int, Sequence[float]] = field(default_factory=dict)
-    arcs: Mapping[int, Sequence[float]] = field(default_factory=dict)
+    options: Mapping[int, Numbers] = field(default_factory=dict)
+    arcs: Mapping[int, Numbers] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Problem:
     """Pick one option of each choice, and arcs that join them, at the least cost. Arcs cost and use at least 0."""
 
-    choices: Sequence[Sequence[float]]
+    choices: Sequence[Numbers]
     networks: Sequence[Network] = ()
     capacities: Sequence[Capacity] = ()
     # Soft limits, in groups: the largest excess in each group is added to the cost. Their usages may be negative,
     # but no arc may save more than it costs.
     surcharges: Sequence[Sequence[Capacity]] = ()
-
-    @property
-    def size(self) -> int:
-        """About how many variables the ILP has."""
-        return sum(map(len, self.choices)) + sum(len(net.arcs) * len(net.sinks) for net in self.networks)
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Score(NamedTuple):
     cost: float
 
 
-# optimal: proven to be within the gap asked for. feasible: it fits, but time ran out before that proof.
+# optimal: proven to be within the gap asked for. feasible: it fits, but the search stopped before that proof.
 # infeasible: proven not to fit. unknown: nothing that fits was found in time.
 Status = Literal["optimal", "feasible", "infeasible", "unknown"]
 

@@ -1,100 +1,187 @@
-"""From the relaxation, through a small ILP over what it used, to the whole ILP if a gap is left."""
+"""From the relaxation, through a small ILP over what it used, to an ILP over all that could close the gap."""
 
 from __future__ import annotations
 
+import logging
 import math
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
+
+from solver.arrays import Arrays, Row, Scope
 from solver.evaluate import cheapest_options, evaluate
-from solver.ilp import Ilp, Run
-from solver.problem import NoSelectionError, Problem, Score, Selection, Solution, Status, relative_gap
+from solver.ilp import Ilp
+from solver.matrix import Matrix
+from solver.problem import Capacity, NoSelectionError, Problem, Score, Selection, Solution, Status, relative_gap
+from solver.relaxation import Relaxation
+
+log = logging.getLogger("solver")
+# Of branching, in an ILP that need prove nothing.
+MOST_NODES = 200
 
 
-def solve(
-    problem: Problem,
-    start: Selection | None = None,
-    time_limit: float = math.inf,
-    gap: float = 0.0,
-    prove: bool = True,
-    rival: float = math.inf,
-) -> Solution:
-    """The answer is never worse than `start`. Without one, the search outlasts its limit until it has an answer.
-
-    Unless `prove`, it stops after the small ILP. It also stops once it is clear that nothing beats the cost
-    `rival` by more than the gap.
-    """
-    search = _Search(problem, time.monotonic() + time_limit, gap, rival)
-    if start is not None:
-        search.offer(start)
-    if search.best is None or not (search.is_settled or search.seconds_left <= 0):
-        search.run(prove)
-    return search.solution()
+def solve(problem: Problem, start: Selection | None = None, time_limit: float = math.inf, gap: float = 0.0) -> Solution:
+    """The answer is never worse than `start`. Without one, the search outlasts its limit until it has an answer."""
+    return Solver(problem, gap).solve(start=start, time_limit=time_limit)
 
 
-class _Search:
-    def __init__(self, problem: Problem, deadline: float, gap: float, rival: float) -> None:
-        self.problem, self.deadline, self.gap, self.rival = problem, deadline, gap, rival
+class Solver:
+    """Solves a problem again as capacities are added to it, without starting over."""
+
+    def __init__(self, problem: Problem, gap: float = 0.0) -> None:
+        self.problem, self.gap = problem, gap
+        self.arrays = Arrays(problem)
+        self.rows = [self.arrays.row(capacity) for capacity in problem.capacities]
+        self.bound = cheapest_options(problem)
         self.best: Selection | None = None
         self.score = Score(math.inf, math.inf)
-        self.bound = cheapest_options(problem)
+        self._deadline = self._rival = math.inf
+        # The relaxation holds every answer up to this cost, and this many of the rows.
+        self._relaxation: Relaxation | None = None
+        self._covered, self._rows_known = math.inf, 0
+
+    def solve(
+        self,
+        more: Sequence[Capacity] = (),
+        start: Selection | None = None,
+        time_limit: float = math.inf,
+        largest_ilp: float = math.inf,
+        rival: float = math.inf,
+    ) -> Solution:
+        """Only what is cheaper than `rival` is looked for. A proof is tried only within `largest_ilp` columns."""
+        self._deadline, self._rival = time.monotonic() + time_limit, rival
+        self.problem = replace(self.problem, capacities=[*self.problem.capacities, *more])
+        self.rows += map(self.arrays.row, more)
+        self.best, self.score = None, Score(math.inf, math.inf)
+        if start is None:
+            self._find_start()
+        else:
+            self._offer(start)
+        if self._goes_on and self._round(self._worth_finding) and self._goes_on and largest_ilp:
+            self._close_gap(largest_ilp)
+        return self._solution()
 
     @property
-    def seconds_left(self) -> float:
-        return math.inf if self.best is None else self.deadline - time.monotonic()
+    def _seconds_left(self) -> float:
+        return math.inf if self.best is None else self._deadline - time.monotonic()
 
     @property
-    def fits(self) -> bool:
+    def _fits(self) -> bool:
         return self.score.overshoot == 0
 
     @property
-    def is_proven(self) -> bool:
-        return self.fits and relative_gap(self.score.cost, self.bound) <= self.gap
+    def _worth_finding(self) -> float:
+        return min(self._rival, self.score.cost if self._fits else math.inf)
 
     @property
-    def is_settled(self) -> bool:
-        return self.is_proven or (self.fits and self.rival * (1 - self.gap) <= self.bound)
+    def _goes_on(self) -> bool:
+        is_settled = self._worth_finding < math.inf and relative_gap(self._worth_finding, self.bound) <= self.gap
+        return not is_settled and self._seconds_left > 0
 
-    def offer(self, selection: Selection) -> None:
+    def _offer(self, selection: Selection) -> None:
         score = evaluate(self.problem, selection)
         if score < self.score:
             self.best, self.score = selection, score
 
-    def run(self, prove: bool) -> None:
-        typical = self.score.cost if self.best else sum(sum(costs) / len(costs) for costs in self.problem.choices)
-        ilp = Ilp(self.problem, typical, self.score.cost if self.fits else math.inf)
-        if self.fits:
-            ilp.forbid_overshoot()
-        relaxed = ilp.relax(self.seconds_left)
-        self.bound = max(self.bound, relaxed.bound)
-        if self.is_settled:
-            return
-        if relaxed.values is not None and ilp.is_integral(relaxed.values):
-            self.offer(ilp.decode(relaxed.values))
-        elif relaxed.values is not None:
-            known = 0 if self.best is None else ilp.encode(self.best)
-            ilp.allow_only(relaxed.values + known)
-            self._take(ilp, ilp.branch(max(self.seconds_left / 2, 1.0), self.gap / 4))
-            ilp.allow_only(None)
+    def _find_start(self) -> None:
+        """Costs may span many powers of ten. Hoping for a cheap answer leaves most of the problem out."""
+        costs, cheapest = self.arrays.costs, cheapest_options(self.problem)
+        slack = float(np.quantile(costs[costs > 0], 0.01)) if costs.max(initial=0) > 0 else math.inf
+        while not self._fits and slack < costs.max(initial=0) and self._seconds_left > 0:
+            self._round(cheapest + slack)
+            slack = max(2 * slack, 1.5 * (self.bound - cheapest))
         if self.best is None:
-            self._take(ilp, ilp.branch(math.inf, self.gap))
+            self._round(math.inf)
+        if self.best is None:
+            self._branch(self._scope(math.inf), self.gap, may_overshoot=True)
         if self.best is None:
             raise NoSelectionError("No choice of options can be joined by the arcs.")
-        if self.is_settled or self.seconds_left <= 0 or not prove:
-            return
-        ilp.forbid_overshoot()
-        whole = ilp.branch(self.seconds_left, self.gap, ilp.encode(self.best) if self.fits else None)
-        self._take(ilp, whole)
-        self.bound = max(self.bound, whole.bound)
 
-    def _take(self, ilp: Ilp, run: Run) -> None:
-        if run.values is not None:
-            self.offer(ilp.decode(run.values))
+    def _scope(self, cost_limit: float) -> Scope:
+        """With no limit, it also holds the answers that do not fit."""
+        arrays, rows = self.arrays, self.rows if cost_limit < math.inf else ()
+        limit = cost_limit + 1e-9 * abs(cost_limit)
+        return arrays.within(arrays.whole, limit, arrays.costs, arrays.costs[arrays.flow_arcs], rows)
 
-    def solution(self) -> Solution:
+    def _matrix(self, scope: Scope) -> Matrix:
+        typical = self.score.cost if self.best else self._covered
+        return Matrix(self.arrays, scope, typical if 0 < abs(typical) < math.inf else np.abs(self.arrays.costs).max())
+
+    def _round(self, cost_limit: float) -> bool:
+        """Relax, and make an answer of the fractions. Returns whether the relaxation was solved."""
+        began = time.process_time()
+        if self._relaxation is None or cost_limit > self._covered:
+            self._covered, self._rows_known = cost_limit, 0
+            self._relaxation = Relaxation(self._matrix(self._scope(cost_limit)))
+        matrix = self._relaxation.matrix
+        more, self._rows_known = matrix.capacities(self.rows[self._rows_known :], self._unit), len(self.rows)
+        values, bound = self._relaxation.solve(more, self._seconds_left)
+        self.bound = max(self.bound, min(bound, self._covered))
+        log.debug("LP of %d columns in %.2f s: bound %g", len(matrix.costs), time.process_time() - began, bound)
+        if values is None or (self._worth_finding < math.inf and bound > cost_limit + 1e-6 * abs(cost_limit)):
+            return False
+        if matrix.is_integral(values):
+            self._offer(self.arrays.selection_of(matrix.rounded(values)))
+        elif self._goes_on:
+            known = [
+                matrix.support(values),
+                matrix.items[(matrix.items >= self.arrays.option_count) & self._is_free(matrix)],
+            ]
+            known += [self.arrays.items_of(self.best)] if self.best else []
+            self._branch(self.arrays.using(np.concatenate(known)), self.gap / 4, not self._fits, MOST_NODES)
+        return True
+
+    def _is_free(self, matrix: Matrix) -> np.ndarray:
+        return self.arrays.costs[matrix.items] == 0
+
+    def _close_gap(self, largest_ilp: float) -> None:
+        """Ever more of what the relaxation prices as nearly as good, until that is all which could matter."""
+        assert self._relaxation is not None
+        floor, tried = self.bound, 0
+        for share in (1 / 64, 1 / 16, 1 / 4, 1) if self._worth_finding < math.inf else (1,):
+            limit = floor + share * (self._worth_finding * (1 - self.gap * 0.99) - floor)
+            scope = self._relaxation.within(limit)
+            if scope.size > largest_ilp or not self._goes_on:
+                return
+            if share == 1 or scope.size > 1.5 * tried:
+                tried = scope.size
+                bound = self._branch(scope, self.gap * 0.99, False, None if largest_ilp == math.inf else MOST_NODES)
+                self.bound = max(self.bound, min(bound, limit, self._covered))
+
+    def _branch(self, scope: Scope, gap: float, may_overshoot: bool, nodes: int | None = None) -> float:
+        """Returns a bound on the answers within the scope."""
+        if np.isinf(self.arrays.least(self.arrays.costs, scope.options)).any():
+            return math.inf
+        began, matrix = time.process_time(), self._matrix(scope)
+        ilp = Ilp(matrix, matrix.capacities(self._breakable(matrix), self._unit), may_overshoot)
+        start = self.arrays.items_of(self.best) if self.best and self._fits else None
+        values, bound = ilp.solve(max(self._seconds_left, 1.0), gap, start, nodes)
+        if values is not None:
+            self._offer(self.arrays.selection_of(matrix.rounded(values)))
+        log.debug("ILP of %d columns in %.2f s: %s", len(matrix.costs), time.process_time() - began, self.score)
+        return bound
+
+    def _breakable(self, matrix: Matrix) -> list[Row]:
+        """The rows that some answer within the matrix could break."""
+        arrays, rows = self.arrays, []
+        for row in self.rows:
+            amounts = np.zeros(len(arrays.costs))
+            amounts[row.items] = row.amounts
+            by_options = -arrays.least(-amounts[: arrays.option_count], matrix.scope.options).sum()
+            if by_options + amounts[matrix.items[len(matrix.scope.options) :]].sum() > row.limit:
+                rows.append(row)
+        return rows
+
+    @property
+    def _unit(self) -> float:
+        return abs(self.rows[0].limit) or 1.0 if self.rows else 1.0
+
+    def _solution(self) -> Solution:
         assert self.best is not None
         status: Status
-        if self.fits:
-            status = "optimal" if self.is_proven else "feasible"
+        if self._fits:
+            status = "optimal" if relative_gap(self.score.cost, self.bound) <= self.gap else "feasible"
             return Solution(self.best, self.score, status, min(self.bound, self.score.cost))
-        status = "infeasible" if self.bound == math.inf else "unknown"
-        return Solution(self.best, self.score, status, self.bound)
+        return Solution(self.best, self.score, "infeasible" if self.bound == math.inf else "unknown", self.bound)
