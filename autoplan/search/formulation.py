@@ -4,23 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from typing import NamedTuple
 
-import torch
+import numpy as np
 
 import solver
-from autoplan.graph import Node, Value
-from autoplan.layout import Shape
-from autoplan.schedule import Move, Sharding, State
-from autoplan.search.costs import Machine
+from autoplan.graph import Node
+from autoplan.layout import Layout
+from autoplan.schedule import Move, Sharding
 from autoplan.search.hiding import Hiding
 from autoplan.search.memory_rows import MemoryRows
-from autoplan.search.moves import moves_among
-from autoplan.search.recipes import recipe_moves
+from autoplan.search.moves import MoveTable, move_table
 from autoplan.search.space import OFF, Family, Flow, Space
 
-# A port's choice, and the state of each of its allowed options.
-Ends = tuple[int, list[State | None]]
+_NO_MOVES = MoveTable((), ())
+
+
+class End(NamedTuple):
+    """Where a choice meets a tensor: the layout that each allowed option gives or needs, if any."""
+
+    choice: int
+    backward: bool
+    layouts: tuple[Layout | None, ...]
+
+    @property
+    def is_used(self) -> bool:
+        return any(self.layouts)
 
 
 @dataclass(frozen=True)
@@ -40,92 +49,71 @@ class Formulation:
     def __init__(self, space: Space, allowed: Sequence[Sequence[int]], hiding: Hiding) -> None:
         """`allowed` lists, for each choice, the options that the solver may take."""
         self.space, self.allowed = space, allowed
-        self.choices = [[0.0] * len(options) for options in allowed]
+        choices = [np.zeros(len(options)) for options in allowed]
         for family in space.families:
-            for index, option in enumerate(allowed[family.choice]):
-                self.choices[family.choice][index] += len(family.nodes) * family.times[option]
-        ports = [self._ports(flow) for flow in space.flows]
-        self.moves = [self._moves(flow, *ends) for flow, ends in zip(space.flows, ports, strict=True)]
-        times = [
-            _times(space.machine, f.values[0].shape, f.values[0].dtype, m)
-            for f, m in zip(space.flows, self.moves, strict=True)
-        ]
-        costs = [hiding.costs(flow, timed) for flow, timed in zip(space.flows, times, strict=True)]
-        self.networks = [_network(*parts, *ends) for *parts, ends in zip(self.moves, costs, ports, strict=True)]  # type: ignore[call-arg, arg-type]
-        self.surcharges = hiding.surcharges(allowed, self.moves, times, costs)
-
-    def problem(self, capacities: Sequence[solver.Capacity] = ()) -> solver.Problem:
-        return solver.Problem(self.choices, self.networks, capacities, self.surcharges)
+            choices[family.choice] += [len(family.nodes) * family.times[option] for option in allowed[family.choice]]
+        self.tables, times, networks = [], [], []
+        for flow in space.flows:
+            sources, sinks = self._ends(flow)
+            self.tables.append(table := self._table(flow, sources, sinks) if sinks else _NO_MOVES)
+            times.append(space.move_times.of(flow.values[0], table))
+            ports = ([_port(end, table) for end in ends if sinks] for ends in (sources, sinks))
+            networks.append(solver.Network(table.arcs, hiding.costs(flow, times[-1]), *ports))
+        self.problem = solver.Problem(choices, networks, (), hiding.surcharges(allowed, self.tables, times))
 
     def capacity(self, rows: MemoryRows, moment: Node, limit: float) -> solver.Capacity:
-        options = {
-            choice: sizes[list(self.allowed[choice])].tolist() for choice, sizes in rows.by_option(moment).items()
-        }
-        arcs = (rows.by_move(moment, flow, moves) for flow, moves in zip(self.space.flows, self.moves, strict=True))
+        options = {choice: sizes[list(self.allowed[choice])] for choice, sizes in rows.by_option(moment).items()}
+        pairs = zip(self.space.flows, self.tables, strict=True)
+        arcs = (rows.by_move(moment, flow, table.moves) if table.moves else [] for flow, table in pairs)
         return solver.Capacity(limit, options, {index: sizes for index, sizes in enumerate(arcs) if any(sizes)})
 
     def decision(self, selection: solver.Selection) -> Decision:
         options = tuple(allowed[index] for allowed, index in zip(self.allowed, selection.options, strict=True))
-        routes = zip(self.moves, selection.arcs, strict=True)
-        return Decision(options, tuple(tuple(moves[arc] for arc in sorted(arcs)) for moves, arcs in routes))
+        routes = zip(self.tables, selection.arcs, strict=True)
+        return Decision(options, tuple(tuple(table.moves[arc] for arc in sorted(arcs)) for table, arcs in routes))
 
     def selection(self, options: Sequence[int], moves: Sequence[Sequence[Move]] | None = None) -> solver.Selection:
         """Moves that are not given, or not on offer here, are replaced by the cheapest that are."""
         picked = tuple(allowed.index(option) for allowed, option in zip(self.allowed, options, strict=True))
         routes = []
-        for index, (network, offered) in enumerate(zip(self.networks, self.moves, strict=True)):
-            if moves is not None and all(move in offered for move in moves[index]):
-                routes.append(frozenset(map(offered.index, moves[index])))
+        for index, (network, table) in enumerate(zip(self.problem.networks, self.tables, strict=True)):
+            if moves is not None and all(move in table.numbers for move in moves[index]):
+                routes.append(frozenset(table.numbers[move] for move in moves[index]))
             else:
-                routes.append(solver.route(network, picked, range(len(offered))))
+                routes.append(solver.route(network, picked, range(len(table.moves))))
         return solver.Selection(picked, tuple(routes))
 
-    def _ends(self, family: Family, index: int, produced: bool) -> Ends:
-        strategies, backward = (
-            (family.strategies[option] for option in self.allowed[family.choice]),
-            family.nodes[0].backward,
-        )
-        return family.choice, [
-            None if s is OFF else State(backward, (s.outputs if produced else s.inputs)[index]) for s in strategies
-        ]
+    def _end(self, family: Family, index: int, produced: bool) -> End:
+        strategies = (family.strategies[option] for option in self.allowed[family.choice])
+        layouts = [None if s is OFF else (s.outputs if produced else s.inputs)[index] for s in strategies]
+        return End(family.choice, family.nodes[0].backward, tuple(layouts))
 
-    def _ports(self, flow: Flow) -> tuple[list[Ends], list[Ends]]:
+    def _ends(self, flow: Flow) -> tuple[list[End], list[End]]:
         producer, output = flow.producer
-        sources = [self._ends(family, output, produced=True) for family in (producer, flow.rerun) if family]
-        sinks = [self._ends(family, index, produced=False) for family, index in flow.consumers]
+        sources = [self._end(family, output, produced=True) for family in (producer, flow.rerun) if family]
+        needs = dict.fromkeys(self._end(family, index, produced=False) for family, index in flow.consumers)
         # A consumer that always takes what the producer makes needs nothing.
-        sinks = [sink for index, sink in enumerate(sinks) if any(sink[1]) and sink not in sources + sinks[:index]]
-        if not any(state.backward for _, states in sinks for state in states if state):
+        sinks = [sink for sink in needs if sink.is_used and sink not in sources]
+        if not any(sink.backward for sink in sinks):
             return sources[:1], sinks
         if producer.nodes[0].outlives_step:
-            sources.append((producer.choice, [state and State(True, state.layout) for state in sources[0][1]]))
-        return [source for source in sources if any(source[1])], sinks
+            sources.append(sources[0]._replace(backward=True))
+        return [source for source in sources if source.is_used], sinks
 
-    def _moves(self, flow: Flow, sources: list[Ends], sinks: list[Ends]) -> tuple[Move, ...]:
-        if not sinks:
-            return ()
-        ends = {state for _, states in sources + sinks for state in states if state}
-        if self.space.around:
-            ends.update(state for move in self.space.around.moves[flow.values[0]] for state in move)
-        phases = tuple(sorted({state.backward for state in ends}))
-        moves = moves_among(frozenset(state.layout for state in ends), self.space.machine.mesh, phases, flow.may_keep)
-        return recipe_moves(self.space, flow, moves) if self.space.demands.factors else moves
+    def _table(self, flow: Flow, sources: list[End], sinks: list[End]) -> MoveTable:
+        space, ends = self.space, sources + sinks
+        layouts, phases = {layout for end in ends for layout in end.layouts if layout}, {end.backward for end in ends}
+        for state in (state for move in space.around.moves[flow.values[0]] for state in move) if space.around else ():
+            layouts.add(state.layout)
+            phases.add(state.backward)
+        table = move_table(frozenset(layouts), space.machine.mesh, tuple(sorted(phases)), flow.may_keep)
+        moves = space.narrowing.moves(flow, table.moves) if space.narrowing else table.moves
+        return table if len(moves) == len(table.moves) else MoveTable(moves, table.states)
 
 
-def _network(moves: Sequence[Move], costs: Sequence[float], sources: list[Ends], sinks: list[Ends]) -> solver.Network:
-    numbers: dict[State, int] = {}
-
-    def number(state: State) -> int:
-        return numbers.setdefault(state, len(numbers))
-
-    arcs = [(number(move.source), number(move.target)) for move in moves]
-    ports = (
-        [solver.Port(choice, [None if state is None else number(state) for state in states]) for choice, states in side]
-        for side in (sources, sinks)
+def _port(end: End, table: MoveTable) -> solver.Port:
+    # A plain pair is found under the `State` that it equals, and is much quicker to make.
+    numbers: dict[tuple[bool, Layout], int] = table.states  # type: ignore[assignment]
+    return solver.Port(
+        end.choice, [numbers[end.backward, layout] if layout else solver.NOWHERE for layout in end.layouts]
     )
-    return solver.Network(arcs, costs, *ports)
-
-
-@lru_cache(maxsize=4096)
-def _times(machine: Machine, shape: Shape, dtype: torch.dtype, moves: tuple[Move, ...]) -> list[tuple[float, float]]:
-    return [machine.move_time(Value("", shape, dtype), move) for move in moves]

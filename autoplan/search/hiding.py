@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
+
+import numpy as np
 
 import solver
 from autoplan.graph import Value
 from autoplan.overlap import HEAVY
-from autoplan.schedule import Move
+from autoplan.search.moves import MoveTable, Times
 from autoplan.search.space import Flow, Space
 
 # Were hidden collectives free, the search would add traffic that buys nothing.
 HIDDEN_PRICE = 0.02
-Times = Sequence[tuple[float, float]]
 
 
 class Hiding:
@@ -21,41 +23,31 @@ class Hiding:
         hidden = _hidden_values(space) if overlaps else set()
         self.counts = {flow: sum(value in hidden for value in flow.values) for flow in space.flows}
 
-    def costs(self, flow: Flow, times: Times) -> list[float]:
+    def costs(self, flow: Flow, times: Times) -> np.ndarray:
         """The time that each move takes from the device, over all of the flow's values."""
         blocking = len(flow.values) - self.counts[flow] * (1 - HIDDEN_PRICE)
-        return [len(flow.values) * copying + blocking * sending for copying, sending in times]
+        return len(flow.values) * times.copying + blocking * times.sending
 
     def surcharges(
-        self,
-        allowed: Sequence[Sequence[int]],
-        moves: Sequence[Sequence[Move]],
-        times: Sequence[Times],
-        costs: Sequence[Sequence[float]],
+        self, allowed: Sequence[Sequence[int]], tables: Sequence[MoveTable], times: Sequence[Times]
     ) -> list[list[solver.Capacity]]:
         """For forward and for backward: by how much each link's traffic outlasts the device's work."""
         if not any(self.counts.values()):
             return []
-        machine, groups = self.space.machine, []
-        links = sorted({group.nodes > 1 for group in machine.groups if group.size > 1})
-        for backward in (False, True):
-            options: dict[int, list[float]] = {}
-            for family in self.space.families:
-                if family.nodes[0].backward == backward and family.nodes[0].kind == "op":
-                    work = options.setdefault(family.choice, [0.0] * len(allowed[family.choice]))
-                    for index, option in enumerate(allowed[family.choice]):
-                        work[index] -= len(family.nodes) * family.times[option]
-            rows = [solver.Capacity(0, options, {}) for _ in links]
-            for index, flow in enumerate(self.space.flows):
-                timed = list(zip(moves[index], times[index], costs[index], strict=True))
-                for link, row in zip(links, rows, strict=True):
-                    row.arcs[index] = [  # type: ignore[index]
-                        (len(flow.values) * sent * (sent > 0 and machine.link(move) == link) - cost)
-                        * (move.target.backward == backward)
-                        for move, (_, sent), cost in timed
-                    ]
-            groups.append(rows)
-        return groups
+        links = sorted({group.nodes > 1 for group in self.space.machine.groups if group.size > 1})
+        options: dict[bool, dict[int, np.ndarray]] = {False: {}, True: {}}
+        for family in self.space.families:
+            if family.nodes[0].kind == "op":
+                work = options[family.nodes[0].backward]
+                seconds = len(family.nodes) * np.array([family.times[option] for option in allowed[family.choice]])
+                work[family.choice] = work.get(family.choice, 0) - seconds
+        arcs: dict[tuple[bool, bool], dict[int, np.ndarray]] = defaultdict(dict)
+        for index, (flow, table, timed) in enumerate(zip(self.space.flows, tables, times, strict=True)):
+            for link in links if table.moves else ():
+                excess = len(flow.values) * timed.sending * (timed.leaves_node == link) - self.costs(flow, timed)
+                arcs[True, link][index] = excess * table.in_backward
+                arcs[False, link][index] = excess - arcs[True, link][index]
+        return [[solver.Capacity(0, work, arcs[phase, link]) for link in links] for phase, work in options.items()]
 
 
 def _hidden_values(space: Space) -> set[Value]:

@@ -4,11 +4,66 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection
-from functools import lru_cache
+from collections.abc import Collection, Hashable, Iterable
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
+import numpy as np
+
+from autoplan.graph import Value
 from autoplan.layout import Layout, Placement, R, Shape, Split, chains, is_consistent, replicated
 from autoplan.schedule import Move, State
+from autoplan.search.costs import Machine
+
+
+class MoveTable:
+    """Moves, as arcs between numbered states."""
+
+    def __init__(self, moves: Iterable[Move], ends: Iterable[State]) -> None:
+        self.moves = tuple(moves)
+        self.states = {state: number for number, state in enumerate(dict.fromkeys(itertools.chain(*self.moves, ends)))}
+        self.arcs = np.array([self.states[state] for move in self.moves for state in move], dtype=int).reshape(-1, 2)
+        self.in_backward = np.array([move.target.backward for move in self.moves], dtype=bool)
+
+    @cached_property
+    def numbers(self) -> dict[Move, int]:
+        return {move: number for number, move in enumerate(self.moves)}
+
+
+class Times(NamedTuple):
+    """For each move of a table: its copies on the device, its time on a link, and whether that link leaves the node."""
+
+    copying: np.ndarray
+    sending: np.ndarray
+    leaves_node: np.ndarray
+
+
+class MoveTimes:
+    """Times each change of layout once for all tensors of a shape and type."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self._tables: dict[Hashable, Times] = {}
+        self._moves: dict[Hashable, dict[tuple[Layout, Layout], tuple[float, float, bool]]] = defaultdict(dict)
+
+    def of(self, value: Value, table: MoveTable) -> Times:
+        kind = (value.shape, value.dtype)
+        if (kind, table) not in self._tables:
+            known, rows = self._moves[kind], []
+            for move in table.moves:
+                change = (move.source.layout, move.target.layout)
+                if (row := known.get(change)) is None:
+                    copying, sending = self.machine.move_time(value, move)
+                    row = known[change] = (copying, sending, sending > 0 and self.machine.link(move))
+                rows.append(row)
+            self._tables[kind, table] = Times(*np.array(rows, dtype=float).reshape(-1, 3).T)
+        return self._tables[kind, table]
+
+
+@lru_cache(maxsize=1024)
+def move_table(ends: frozenset[Layout], mesh: Shape, phases: tuple[bool, ...], may_keep: bool) -> MoveTable:
+    states = (State(phase, layout) for phase in phases for layout in sorted(ends, key=str))
+    return MoveTable(moves_among(ends, mesh, phases, may_keep), states)
 
 
 def is_single_step(before: Placement, after: Placement) -> bool:
@@ -17,7 +72,7 @@ def is_single_step(before: Placement, after: Placement) -> bool:
     return after == R and before != R
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def moves_among(
     ends: frozenset[Layout], mesh: Shape, phases: tuple[bool, ...], may_keep: bool = True
 ) -> tuple[Move, ...]:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import time
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import solver
+from autoplan import progress
 from autoplan.errors import DoesNotFitError, InputError
 from autoplan.graph import Graph, Node
 from autoplan.layout_text import format_layout
@@ -17,7 +19,8 @@ from autoplan.schedule import Sharding
 from autoplan.search import saved
 from autoplan.search.costs import Machine, Optimizer
 from autoplan.search.estimate import collectives, estimate, replicated_ops
-from autoplan.search.optimize import GRACE, Limits, Outcome, least_compute, least_state, optimize
+from autoplan.search.optimize import GRACE, HOPELESS, Limits, Outcome, least_compute, least_state, optimize
+from autoplan.search.profile import profile_of
 from autoplan.search.recipes import RECIPES, follow_recipe
 from autoplan.search.space import Analysis, Demands, Space
 from cost_models import Cluster, axis_groups, format_bytes
@@ -25,6 +28,8 @@ from cost_models import Cluster, axis_groups, format_bytes
 _OPTIMIZERS = {"adamw": Optimizer(copies=2, passes=16), "sgd": Optimizer(), "none": Optimizer(steps=False)}
 # Up to this many nodes, `gap=0` also gives each repeated block its own variables.
 LARGEST_UNFOLDED = 1000
+# By how much a plan's cost in the ILP may exceed its estimate: it charges for hidden collectives, and sees no fusion.
+HIDDEN_MARGIN, FUSED_MARGIN = 0.03, 0.1
 
 
 @dataclass(frozen=True)
@@ -61,26 +66,35 @@ class Planner:
 
     def search_nearest(self) -> Plan:
         """The best plan that fits or, if there is none, the smallest."""
-        limits = Limits(self.limit or math.inf, time.monotonic() + self.options.time_limit, self.options.gap)
-        space = self.space()
-        outcome = self._fitting(space, limits)
-        plan = self.plan_of(outcome.sharding, self._report(space, outcome.cost, outcome.bound, outcome.cut_short))
-        if self.options.strategy != "auto" or not plan.fits:
-            return plan
-        # The ILP's overlap and memory are linear. Where that may have misled it, a recipe could be faster.
-        floor = 0.0 if outcome.memory_was_short else outcome.bound
+        with progress.phase("searching"):
+            effort = max(self.options.time_limit / Options().time_limit, 1.0)
+            deadline = time.monotonic() + self.options.time_limit
+            limits, space = Limits(self.limit or math.inf, deadline, self.options.gap, effort), self.space()
+            outcome = self._fitting(space, limits) or self._smallest(space, limits)
+            if self.options.strategy == "auto" and outcome.best.overshoot(limits.memory) <= HOPELESS * limits.memory:
+                outcome = self._or_a_recipe(outcome, limits._replace(deadline=math.inf))
+            return self.plan_of(outcome.best.sharding, self._report(space, outcome))
+
+    def _or_a_recipe(self, searched: Outcome, limits: Limits) -> Outcome:
+        """The ILP's overlap and memory are linear, and its time may have run out, so a recipe could be faster.
+
+        Each is searched just as if it had been asked for, until its bound rules it out.
+        """
+        chosen, machine = searched, self.machine()
+        margin = FUSED_MARGIN if machine.fused else HIDDEN_MARGIN if self._lookaheads[0] else -1e-9
         for name, recipe in RECIPES.items():
-            wanted = plan.estimate.step_time_s * (1 - max(limits.gap, 1e-6))
-            if time.monotonic() > limits.deadline or wanted <= floor:
-                break
-            rival = self.space(name) if recipe.applies_to(self.target.mesh.shape) else None
-            if rival and least_compute(rival) < wanted and least_state(rival) <= limits.memory:
-                found = optimize(rival, limits, self._lookaheads[0], wanted)
-                bound = outcome.bound if outcome.bound <= found.cost else least_compute(space)
-                why = outcome.cut_short or f"the {name} recipe, which beat the ILP's optimum"
-                other = self.plan_of(found.sharding, self._report(space, found.cost, bound, why))
-                plan = other if other.fits and other.estimate.step_time_s < wanted else plan
-        return plan
+            to_beat = math.inf if chosen.best.overshoot(limits.memory) else chosen.best.step_time
+            wanted = max(to_beat, chosen.best.cost) * (1 + margin)
+            if searched.bound >= wanted or not recipe.applies_to(machine.mesh):
+                continue
+            with progress.phase("trying recipes"):
+                rival = self.space(name)
+                found = self._fitting(rival, limits, wanted) if least_compute(rival) < wanted else None
+            if found is not None and found.best.step_time < to_beat:
+                bound = searched.bound if searched.bound <= found.best.cost else least_compute(self.space())
+                why = searched.cut_short or f"the {name} recipe, which beat the ILP's optimum"
+                chosen = replace(found, bound=bound, cut_short=why)
+        return chosen
 
     def could_fit(self) -> bool:
         """False if weights, gradients and optimizer state alone are too much."""
@@ -91,29 +105,38 @@ class Planner:
         """Overlap takes memory, so it is given up before a plan is refused."""
         return [usual_lookahead(self.graph)] * self.target.cluster.collectives.overlaps + [0]
 
-    def _fitting(self, space: Space, limits: Limits) -> Outcome:
-        state, bound = least_state(space), math.inf
-        for lookahead in self._lookaheads if state <= limits.memory else ():
-            outcome = optimize(space, limits, lookahead)
-            if outcome.fits:
+    def _fitting(self, space: Space, limits: Limits, wanted: float = math.inf) -> Outcome | None:
+        """None if nothing is found that fits and may cost less than `wanted`."""
+        if limits.memory < math.inf and least_state(space) > limits.memory:
+            return None
+        bound = math.inf
+        for lookahead in self._lookaheads:
+            outcome = optimize(space, limits, lookahead, wanted)
+            if outcome.bound >= wanted:
+                return None
+            if outcome.best.overshoot(limits.memory) == 0:
                 why = outcome.cut_short or "giving up overlap to fit"
                 return outcome if bound >= outcome.bound else replace(outcome, bound=bound, cut_short=why)
             bound = min(bound, outcome.bound)
-        # This search does not depend on the limit, so the figure in a refusal is one that does fit when asked for.
-        smallest = optimize(space, Limits(max(state / 2, 1), time.monotonic() + GRACE, 0.005), 0)
-        if smallest.peak <= limits.memory:
-            smallest = optimize(space, limits._replace(deadline=time.monotonic() + GRACE), 0, start=smallest)
+        return None
+
+    def _smallest(self, space: Space, limits: Limits) -> Outcome:
+        """This search does not depend on the limit, so the figure in a refusal is one that does fit when asked for."""
+        smallest = optimize(space, Limits(max(least_state(space) / 2, 1), time.monotonic() + GRACE, 0.005), 0)
+        if smallest.best.overshoot(limits.memory) == 0:
+            smallest = optimize(space, limits._replace(deadline=time.monotonic() + GRACE), 0, start=smallest.alike)
         return replace(smallest, bound=least_compute(space), cut_short="the memory limit")
 
-    def _report(self, space: Space, cost: float, bound: float, stopped_by: str) -> SolverReport:
-        gap = solver.relative_gap(cost, bound)
+    def _report(self, space: Space, outcome: Outcome) -> SolverReport:
+        cost = outcome.best.cost
+        gap = solver.relative_gap(cost, outcome.bound)
         is_proven = gap <= self.options.gap
         return SolverReport(
             status="optimal" if is_proven else "feasible",
             gap=gap,
             objective_s=cost,
-            bound_s=min(bound, cost),
-            stopped_by=None if is_proven else stopped_by,
+            bound_s=min(outcome.bound, cost),
+            stopped_by=None if is_proven else outcome.cut_short,
             reductions=["repeated blocks share one strategy"] * space.is_folded,
         )
 
@@ -149,17 +172,23 @@ class Planner:
     def machine(self) -> Machine:
         name, shape = self.options.optimizer, self.target.mesh.shape
         optimizer = _OPTIMIZERS[name] if isinstance(name, str) else Optimizer(bytes_per_element=name)
-        return Machine(
-            self.target.cluster, shape, axis_groups(self.target.cluster, shape, self.target.ranks), optimizer
-        )
+        groups = axis_groups(self.target.cluster, shape, self.target.ranks)
+        return Machine(self.target.cluster, shape, groups, optimizer, fused=self.options.compile)
 
     def space(self, strategy: str | None = None, fold: bool = True) -> Space:
-        strategy, demands = strategy or self.options.strategy, replace(self.settled, recompute=self.options.recompute)
-        if strategy != "auto":
-            demands = follow_recipe(strategy, self.analysis, self.target.mesh.shape, demands)
+        strategy = strategy or self.options.strategy
         fold &= self.options.gap > 0 or len(self.graph.nodes) > LARGEST_UNFOLDED
-        return Space(self.analysis, self.machine(), demands, fold)
+        with progress.phase("listing strategies"):
+            if fold not in self._spaces:
+                demands = replace(self.settled, recompute=self.options.recompute)
+                self._spaces[fold] = Space(self.analysis, self.machine(), demands, fold)
+            return self._spaces[fold] if strategy == "auto" else follow_recipe(strategy, self._spaces[fold])
 
+    @cached_property
+    def _spaces(self) -> dict[bool, Space]:
+        return {}
+
+    @progress.phase("estimating")
     def plan_of(self, sharding: Sharding, report: SolverReport) -> Plan:
         machine, steps = self.machine(), program_order(self.graph, sharding)
 
@@ -182,6 +211,7 @@ class Planner:
             shapes={node.label: node.outputs[0].shape for node in self.graph.of_kind("parameter")},
             collectives=collectives(steps, machine),
             replicated_ops=replicated_ops(self.analysis, sharding, machine),
+            profile=profile_of(self.analysis, sharding, steps, machine),
             program=saved.encode(self.graph, sharding),
         )
 

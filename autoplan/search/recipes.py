@@ -1,21 +1,22 @@
-"""Well-known plans, as demands on the same search. What a recipe leaves open is chosen as well as it can be."""
+"""Well-known plans, as narrowings of the same search. What a recipe leaves open is chosen as well as it can be."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from autoplan import ops
 from autoplan.errors import InputError
-from autoplan.graph import Node, Value
+from autoplan.graph import Graph, Node, Value
 from autoplan.layout import R, Shape
 from autoplan.rules.layers import PRODUCTS
 from autoplan.schedule import Move
-from autoplan.search.space import Analysis, Demands, Flow, Space, Wanted
+from autoplan.search.space import Analysis, Flow, Narrowing, Space, Wanted
 
 aten = torch.ops.aten
-_WEIGHTED = {*PRODUCTS, ops.embedding, aten.convolution.default, aten.convolution_backward.default}
+_WEIGHTED = {*PRODUCTS, ops.embedding, ops.experts, aten.convolution.default, aten.convolution_backward.default}
 
 
 @dataclass(frozen=True)
@@ -49,23 +50,25 @@ RECIPES = {
 }
 
 
-def follow_recipe(name: str, analysis: Analysis, mesh: Shape, demands: Demands) -> Demands:
-    recipe = RECIPES[name]
+def follow_recipe(name: str, space: Space) -> Space:
+    recipe, analysis, mesh = RECIPES[name], space.analysis, space.machine.mesh
     if not recipe.applies_to(mesh):
         raise InputError(f"The {name} recipe needs a mesh of two axes or more, and this one is {mesh}.")
     tensor_factors = _tensor_parallel_factors(analysis) if recipe.tensor_parallel else {}
     sharded = recipe.sharded_axes(mesh)
-    factors: dict[Node, Wanted] = {}
-    for node in analysis.graph.of_kind("op", "parameter", "input"):
-        wanted: list[frozenset[str] | None]
+
+    def wanted(node: Node) -> Wanted:
+        factors: list[frozenset[str] | None]
         if node.kind == "parameter":
-            wanted = [frozenset(["d0"] * (axis in sharded)) for axis in range(len(mesh))]
+            factors = [frozenset(["d0"] * (axis in sharded)) for axis in range(len(mesh))]
         elif _passes_weights_on(analysis, node):
-            wanted = [None if axis in sharded else frozenset() for axis in range(len(mesh))]
+            factors = [None if axis in sharded else frozenset() for axis in range(len(mesh))]
         else:
-            wanted = [analysis.dimensions.batch_factors(node)] * len(mesh)
-        factors[node] = (*wanted[:-1], tensor_factors.get(node) if recipe.tensor_parallel else wanted[-1])
-    return replace(demands, factors=factors, sharded_axes=sharded, zero_stage=recipe.zero_stage)
+            factors = [analysis.dimensions.batch_factors(node)] * len(mesh)
+        return (*factors[:-1], tensor_factors.get(node) if recipe.tensor_parallel else factors[-1])
+
+    axes = [axis for axis in sharded if mesh[axis] > 1]
+    return space.narrowed(Narrowing(wanted, partial(_allowed_moves, analysis.graph, recipe.zero_stage, axes)))
 
 
 def _passes_weights_on(analysis: Analysis, node: Node) -> bool:
@@ -74,18 +77,17 @@ def _passes_weights_on(analysis: Analysis, node: Node) -> bool:
     return is_cast or not analysis.graph.weight_gradients.isdisjoint(node.inputs)
 
 
-def recipe_moves(space: Space, flow: Flow, moves: tuple[Move, ...]) -> tuple[Move, ...]:
-    """The moves that a recipe allows a flow."""
-    stage, value = space.demands.zero_stage, flow.values[0]
-    if value in space.graph.weights or value in space.graph.weight_gradients:
+def _allowed_moves(graph: Graph, stage: int, axes: list[int], flow: Flow, moves: tuple[Move, ...]) -> tuple[Move, ...]:
+    """`axes` are those that shard weights, at this ZeRO stage."""
+    value = flow.values[0]
+    if value in graph.weights or value in graph.weight_gradients:
         moves = tuple(move for move in moves if move.kind != "all_to_all")
-    axes = [axis for axis in space.demands.sharded_axes if space.machine.mesh[axis] > 1]
-    if value in space.graph.weights and stage == 3:
+    if value in graph.weights and stage == 3:
         split = {move for move in moves if move.kind == "keep" and all(move.source.layout[a] != R for a in axes)}
         return tuple(move for move in moves if move.kind != "keep" or move in split or not split)
-    if value in space.graph.weights and flow.may_keep:
+    if value in graph.weights and flow.may_keep:
         return tuple(m for m in moves if not (m.kind == "all_gather" and m.source.backward and m.axis in axes))
-    if value in space.graph.weight_gradients:
+    if value in graph.weight_gradients:
         scattered = {move.axis for move in moves if move.kind == "reduce_scatter"}.intersection(axes)
         other = "reduce_scatter" if stage == 1 else "all_reduce"
         return tuple(move for move in moves if not (move.kind == other and move.axis in scattered))
@@ -103,8 +105,9 @@ def _tensor_parallel_factors(analysis: Analysis) -> dict[Node, frozenset[str]]:
         elif used and analysis.graph.weights.intersection(node.outputs):
             matrices.update(dict.fromkeys(node.outputs, matrices[node.inputs[0]]))
         elif used and node.target in _WEIGHTED:
-            parameter = matrices[node.inputs[used[0]]]
-            found[node], found[parameter] = frozenset(rule.inputs[used[0]]), frozenset(analysis.rules[parameter].sizes)
+            found[node] = frozenset(rule.inputs[used[0]]).difference(rule.routed or ())
+            for parameter in (matrices[node.inputs[index]] for index in used):
+                found[parameter] = frozenset(analysis.rules[parameter].sizes)
         elif node.target is ops.attention:
             found[node] = frozenset("hg")
     return found

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+import copy
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -14,9 +15,10 @@ from autoplan.layout import Layout, Shape, is_storable, replicated
 from autoplan.rules import Cut, Rule, Strategy, apply_roles, rule_of, strategies_of, unsplittable
 from autoplan.rules.registry import dims
 from autoplan.rules.rule import bind
-from autoplan.schedule import Sharding
+from autoplan.schedule import Move, Sharding
 from autoplan.search.costs import Machine
 from autoplan.search.dimensions import Dimensions
+from autoplan.search.moves import MoveTimes
 from autoplan.search.recompute import Recomputation
 from autoplan.search.repeats import Run, find_runs
 
@@ -26,15 +28,19 @@ Wanted = tuple[frozenset[str] | None, ...]
 
 @dataclass(frozen=True)
 class Demands:
-    """What pins and recipes ask of a plan."""
+    """What pins, or an earlier plan, ask of a plan."""
 
     layouts: Mapping[Node, Layout] = field(default_factory=dict)
     strategies: Mapping[Node, Strategy] = field(default_factory=dict)
-    factors: Mapping[Node, Wanted] = field(default_factory=dict)
     recompute: str = "auto"
-    # The axes that a recipe gives to data parallelism, and its ZeRO stage on those of them that shard weights.
-    sharded_axes: tuple[int, ...] = ()
-    zero_stage: int = 0
+
+
+@dataclass(frozen=True)
+class Narrowing:
+    """What a recipe leaves of a space."""
+
+    wanted: Callable[[Node], Wanted]
+    moves: Callable[[Flow, tuple[Move, ...]], tuple[Move, ...]]
 
 
 # The strategy of a rerun that does not happen.
@@ -122,11 +128,14 @@ class Space:
         self.around = around
         self.analysis, self.machine, self.demands = analysis, machine, demands
         self.graph = analysis.graph
+        self.narrowing: Narrowing | None = None
+        self.move_times = MoveTimes(machine)
         self.family_of: dict[Node, Family] = {}
         # The family that leads each choice.
         self.choices: list[Family] = []
         self._families: dict[Hashable, Family] = {}
         self._enumerated = analysis.enumerated
+        self._priced: dict[Hashable, tuple[list[Strategy], list[float]]] = {}
         self._counterparts = analysis.counterparts if fold else {}
         for node in self.graph.nodes:
             self._add(node)
@@ -141,18 +150,64 @@ class Space:
     def is_folded(self) -> bool:
         return any(len(family.nodes) > 1 for family in self.choices)
 
+    def narrowed(self, narrowing: Narrowing) -> Space:
+        """The same families and flows, with only the strategies that cut what a recipe wants."""
+        kept: list[list[int]] = []
+        for family in self.choices:
+            # The first and last layers are the likeliest to be special.
+            node = family.nodes[len(family.nodes) // 2]
+            if family.repeats:
+                kept.append([0, *(option + 1 for option in kept[family.repeats.choice])])
+            else:
+                is_open = len(family.strategies) > 1
+                kept.append(_as_wanted(family.strategies, narrowing.wanted(node)) if is_open else [0])
+        twins: dict[Family, Family] = {}
+        for family in self.families:
+            strategies = [family.strategies[option] for option in kept[family.choice]]
+            times = [family.times[option] for option in kept[family.choice]]
+            twins[family] = Family(
+                family.nodes, family.choice, strategies, times, family.repeats and twins[family.repeats]
+            )
+        space = copy.copy(self)
+        space.narrowing, space.families = narrowing, list(twins.values())
+        space.choices = [twins[family] for family in self.choices]
+        space.family_of = {node: twins[family] for node, family in self.family_of.items()}
+        space.flows = [
+            replace(
+                flow,
+                producer=(twins[flow.producer[0]], flow.producer[1]),
+                consumers=[(twins[family], index) for family, index in flow.consumers],
+                rerun=flow.rerun and twins[flow.rerun],
+            )
+            for flow in self.flows
+        ]
+        return space
+
+    def layered(self, around: Sharding) -> Space:
+        space = Space(self.analysis, self.machine, self.demands, True, around)
+        space.narrowing, space.move_times = self.narrowing, self.move_times
+        return space
+
     def _add(self, node: Node) -> None:
         leader, output = self._leader(node)
-        demand = (self.demands.layouts.get(node), self.demands.strategies.get(node), self.demands.factors.get(node))
+        demand = (self.demands.layouts.get(node), self.demands.strategies.get(node))
         key = (node.signature, (leader, output) if leader else (self._place(node), demand))
         if key not in self._families:
-            strategies = self._following(node, leader, output) if leader else self._own(node)
-            times = [self.machine.node_time(node, strategy) for strategy in strategies]
+            strategies, times = self._price(node, leader, output)
             self._families[key] = Family([], leader.choice if leader else len(self.choices), strategies, times)
             if leader is None:
                 self.choices.append(self._families[key])
         self.family_of[node] = self._families[key]
         self.family_of[node].nodes.append(node)
+
+    def _price(self, node: Node, leader: Family | None, output: int) -> tuple[list[Strategy], list[float]]:
+        """Nodes with one signature and one list of strategies, their own or their leader's, are timed once."""
+        given = leader.strategies if leader else self._own(node)
+        key = (node.signature, node.leader and node.leader.kind, id(given), output)
+        if key not in self._priced:
+            strategies = self._following(node, leader, output) if leader else given
+            self._priced[key] = strategies, [self.machine.node_time(node, strategy) for strategy in strategies]
+        return self._priced[key]
 
     def _add_rerun(self, node: Node, rerun: Node) -> None:
         forward = self.family_of[node]
@@ -199,7 +254,7 @@ class Space:
         return node
 
     def _following(self, node: Node, leader: Family, output: int) -> list[Strategy]:
-        if node.target is ops.attention_backward:
+        if node.target in ops.FOLLOWERS:
             return [apply_roles(self.analysis.rules[node], strategy.roles) for strategy in leader.strategies]
         return [Strategy((s.outputs[output],), (s.outputs[output],) * len(node.outputs)) for s in leader.strategies]
 
@@ -217,8 +272,7 @@ class Space:
             self._enumerated[key] = found if node.kind == "op" else _storable(node, found, mesh)
         if node in self.demands.strategies:
             return [strategy for strategy in self._enumerated[key] if strategy == self.demands.strategies[node]]
-        wanted = self.demands.factors.get(node)
-        return _as_wanted(self._enumerated[key], wanted) if wanted else self._enumerated[key]
+        return self._enumerated[key]
 
     def _flows(self) -> list[Flow]:
         flows: dict[Hashable, Flow] = {}
@@ -241,11 +295,12 @@ def _storable(node: Node, strategies: list[Strategy], mesh: Shape) -> list[Strat
     return [strategy for strategy in strategies if is_storable(node.outputs[0].shape, strategy.outputs[0], mesh)]
 
 
-def _as_wanted(strategies: list[Strategy], wanted: Wanted) -> list[Strategy]:
+def _as_wanted(strategies: list[Strategy], wanted: Wanted) -> list[int]:
     def cuts_as_wanted(strategy: Strategy) -> int:
         pairs = zip(strategy.roles, wanted, strict=True)
         cuts = [role.factor in factors for role, factors in pairs if factors is not None and isinstance(role, Cut)]
         return len(cuts) if all(cuts) else -1
 
-    most = max(map(cuts_as_wanted, strategies))
-    return [strategy for strategy in strategies if cuts_as_wanted(strategy) == most]
+    scores = list(map(cuts_as_wanted, strategies))
+    most = max(scores)
+    return [option for option, score in enumerate(scores) if score == most]
