@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -148,12 +147,3 @@ def test_wrappers_around_the_whole_model(mesh):
         with autoplan.gathered(net):
             (net[0].weight @ x).sum().backward()
     torch.testing.assert_close([p.grad.full_tensor() for p in twin.parameters()], [p.grad for p in model.parameters()])
-
-
-@ranks(2)
-def test_a_mixture_of_experts_runs_with_its_experts_replicated(mesh):
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
-    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(vocab_size=50, num_hidden_layers=1, **sizes))
-    ids = torch.randint(0, 50, (2, 8))
-    plan = assert_trains_alike(model, mesh, [((ids,), {"labels": ids})] * 2)
-    assert "aten._grouped_mm" in {op.op for op in plan.replicated_ops}

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from autoplan.ops.activations import ACTIVATIONS
 from autoplan.ops.norms import wide_dtype
+from autoplan.ops.opaque import opaque
 from autoplan.ops.peers import peers_of
 from autoplan.ops.routing import Route, Segment, add_outer_products, multiply
 
@@ -56,9 +57,11 @@ def experts_backward(
     return found[0], found[1], *[found[2 + sum(learns[:index])] if learns[index] else None for index in range(3)]
 
 
-@torch.library.custom_op(
-    "autoplan::experts", mutates_args=(), schema=f"({_OPERANDS}, str[] groups) -> (Tensor, Tensor)"
-)
+def _forward_shapes(x: Tensor, ids: Tensor, _: Tensor, up: Tensor, down: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(len(x), down.shape[1]), x.new_empty(*ids.shape, up.shape[1])
+
+
+@opaque("experts", f"({_OPERANDS}, str[] groups) -> (Tensor, Tensor)", _forward_shapes)
 def _forward(
     x: Tensor,
     ids: Tensor,
@@ -77,6 +80,7 @@ def _forward(
         kept = cache.flatten(0, 1)[part] if part.stop <= ids.numel() else None
         hidden = _project(rows[part], up, bias, segments, kept)
         multiply(ACTIVATIONS[activation].forward(hidden), down.mT, segments, results[part])
+        del hidden
     cache.flatten(0, 1)[len(rows) :] = 0
     del rows
     results = route.collect(results)
@@ -86,15 +90,15 @@ def _forward(
     return total.to(x.dtype), cache
 
 
-@_forward.register_fake
-def _(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return x.new_empty(len(x), down.shape[1]), x.new_empty(*ids.shape, up.shape[1])
+def _backward_shapes(grad: Tensor, cache: Any, x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> list[Tensor]:
+    learned = [each for each, wanted in zip(rest[:3], rest[5], strict=True) if wanted]
+    return [each.new_empty(each.shape) for each in (x, weights, *learned)]
 
 
-@torch.library.custom_op(
-    "autoplan::experts_backward",
-    mutates_args=(),
-    schema=f"(Tensor grad, Tensor? cache, {_OPERANDS}, bool[] learns, str[] groups) -> Tensor[]",
+@opaque(
+    "experts_backward",
+    f"(Tensor grad, Tensor? cache, {_OPERANDS}, bool[] learns, str[] groups) -> Tensor[]",
+    _backward_shapes,
 )
 def _backward(
     grad: Tensor,
@@ -118,10 +122,10 @@ def _backward(
         for each, wanted in zip((up, down, bias), learns, strict=True)
     )
     for part, segments in route.batches(ids.numel() or len(rows) or 1):
-        is_kept = cache is not None and part.stop <= ids.numel()
-        hidden = (
-            cache.flatten(0, 1)[part] if cache is not None and is_kept else _project(rows[part], up, bias, segments)
-        )
+        if cache is not None and part.stop <= ids.numel():
+            hidden = cache.flatten(0, 1)[part]
+        else:
+            hidden = _project(rows[part], up, bias, segments)
         unscaled, scale = multiply(grads[part], down, segments), scales[part, None].to(x.dtype)
         active, hidden_grad = ACTIVATIONS[activation].backward(hidden, unscaled * scale)
         scale_grads[part] = unscaled.mul_(active).sum(1, dtype=wide_dtype(x.dtype))
@@ -138,12 +142,6 @@ def _backward(
     del grads
     learned = [each for each in (up_grad, down_grad, bias_grad) if each is not None]
     return [route.collect(rows).sum(1), route.collect(scale_grads), *learned]
-
-
-@_backward.register_fake
-def _(grad: Tensor, cache: Tensor | None, x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> list[Tensor]:
-    learned = [each for each, wanted in zip(rest[:3], rest[5], strict=True) if wanted]
-    return [each.new_empty(each.shape) for each in (x, weights, *learned)]
 
 
 def _project(

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
+from autoplan.ops.opaque import opaque
 from autoplan.ops.routing import Route, add_outer_products, multiply
 
 
@@ -16,18 +16,22 @@ def grouped_weight_grad(grad: Tensor, ids: Tensor, x: Tensor, held: int, start: 
     return _outer_products(grad, ids - start, x, held)
 
 
-@torch.library.custom_op("autoplan::grouped_linear", mutates_args=())
+@opaque(
+    "grouped_linear",
+    "(Tensor x, Tensor ids, Tensor weight) -> Tensor",
+    lambda x, ids, weight: x.new_empty(len(x), weight.shape[1]),
+)
 def _product(x: Tensor, ids: Tensor, weight: Tensor) -> Tensor:
     route = Route(ids.unsqueeze(1), len(weight))
     return route.collect(multiply(route.dispatch(x), weight.mT, route.segments())).squeeze(1)
 
 
-@torch.library.custom_op("autoplan::grouped_weight_grad", mutates_args=())
+@opaque(
+    "grouped_weight_grad",
+    "(Tensor grad, Tensor ids, Tensor x, int held) -> Tensor",
+    lambda grad, ids, x, held: x.new_empty(held, grad.shape[1], x.shape[1]),
+)
 def _outer_products(grad: Tensor, ids: Tensor, x: Tensor, held: int) -> Tensor:
     route, total = Route(ids.unsqueeze(1), held), x.new_zeros(held, grad.shape[1], x.shape[1])
     add_outer_products(total, route.dispatch(grad), route.dispatch(x), route.segments())
     return total
-
-
-_product.register_fake(lambda x, ids, weight: x.new_empty(len(x), weight.shape[1]))
-_outer_products.register_fake(lambda grad, ids, x, held: x.new_empty(held, grad.shape[1], x.shape[1]))

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-process_group = dist.distributed_c10d._resolve_process_group
+from autoplan.ops.opaque import opaque
+from autoplan.torch_private import process_group
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def peers_of(groups: Sequence[str]) -> list[Peers]:
     return [known[name] if known else _Group(name) for name in groups]
 
 
-@torch.library.custom_op("autoplan::mirror", mutates_args=(), schema="(Tensor[] tensors, str[] groups) -> Tensor[]")
+@opaque("mirror", "(Tensor[] tensors, str[] groups) -> Tensor[]", lambda xs, _: [x.new_empty(x.shape) for x in xs])
 def mirror(tensors: list[Tensor], groups: list[str]) -> list[Tensor]:
     """Swap tensors with the rank that is as far from the last as this one is from the first."""
     message = torch.cat([x.contiguous().view(-1).view(torch.uint8) for x in tensors])
@@ -62,6 +63,3 @@ def mirror(tensors: list[Tensor], groups: list[str]) -> list[Tensor]:
         message = peers.exchange(message, sizes, sizes)
     parts = message.split([x.nbytes for x in tensors])
     return [part.clone().view(x.dtype).view(x.shape) for part, x in zip(parts, tensors, strict=True)]
-
-
-mirror.register_fake(lambda tensors, groups: [x.new_empty(x.shape) for x in tensors])

@@ -29,7 +29,7 @@ def attention_backward(node: Node) -> Rule:
 
 def _bind(node: Node, text: str, q: Value, k: Value, mask: Value | None, causal: bool) -> Rule:
     """Each of h key heads serves g query heads."""
-    is_square = False
+    is_square = mask is None and q.shape[SEQUENCE] == k.shape[SEQUENCE]
     rows = f"b+ (h+ g+) {'s+' if is_square or not causal else '_'}"
     text = text.format(q=f"{rows} _", k="b+ h+ _ _", rows=rows, mask=f", {rows} _" if mask else "")
     if not (causal and is_square):

@@ -53,7 +53,10 @@ def _blocks_bytes(node: Node, inputs: Sequence[Shape]) -> int:
     if not is_causal(node) or inputs[0][2] == node.inputs[0].shape[2]:
         return 0
     rows, *others = (value.nbytes(shape) for value, shape in zip(node.inputs, inputs, strict=True))
-    return 3 * rows if node.target is ops.attention else 4 * rows + others[1] + others[2]
+    if node.target is ops.attention:
+        return 3 * rows
+    before_last_block = 1 - inputs[0][2] // 2 / node.inputs[0].shape[2]
+    return max(3 * rows, 2 * rows + math.ceil(before_last_block * (others[1] + others[2])))
 
 
 def runtime_bytes(graph: Graph) -> int:

@@ -154,3 +154,19 @@ def embedding(weight: Tensor, ids: Tensor, *_: Any) -> Tensor:
 @rewrites(aten.embedding_dense_backward.default)
 def embedding_backward(grad: Tensor, ids: Tensor, rows: int, padding: int, by_frequency: bool) -> Tensor:
     return record(ops.embedding_backward, grad, ids, rows, 0, padding, by_frequency)
+
+
+@rewrites(aten._grouped_mm.default)
+def grouped_product(left: Tensor, right: Tensor, ends: Any = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
+    """`ends` cuts the dimension of rows into groups. Rows past the last group give zeros."""
+    if bias is not None or out_dtype not in (None, left.dtype):
+        return NotImplemented
+    if ends is None:
+        return left @ right
+    if left.ndim == 3:
+        return grouped_product(right.T, left.mT, ends).T
+    rows = left if right.ndim == 3 else left.T
+    ids = (torch.arange(len(rows)).unsqueeze(1) >= ends).sum(1)
+    if right.ndim == 3:
+        return record(ops.grouped_linear, rows, ids, right.mT, 0)
+    return record(ops.grouped_weight_grad, rows, ids, right, len(ends), 0)

@@ -1,0 +1,30 @@
+"""Functions that a compiler or a fake tensor must not look into, as they read values or talk to other ranks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from autoplan.graph import tensors_in
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def opaque(name: str, schema: str, fake: Callable[..., Any]) -> Callable[[F], F]:
+    """Real tensors go straight to the function, so that profilers and FLOP counters see the ops inside it."""
+
+    def decorate(function: F) -> F:
+        op = torch.library.custom_op(f"autoplan::{name}", function, mutates_args=(), schema=schema)
+        op.register_fake(fake)
+
+        @functools.wraps(function)
+        def call(*args: Any) -> Any:
+            is_real = all(type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta for x in tensors_in(args))
+            return function(*args) if is_real and not torch.compiler.is_compiling() else op(*args)
+
+        return cast(F, call)
+
+    return decorate
