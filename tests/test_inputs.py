@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import autoplan
 from tests.ranks import Collectives, Net, assert_same_gradients, mlp, on_mesh, parallel_twin, ranks, tiny_llama
 
-COUNTS = [(2, 2, 2, 2), (3, 1, 2, 2), (1, 2, 0, 4), (2, 2, 2, 1), (0, 0, 1, 0)]
+COUNTS = [(2, 2, 2, 2), (3, 1, 2, 2), (1, 2, 0, 4), (2, 2, 2, 1)]
 
 
 def own(tensor, counts, dim=0):
@@ -63,7 +63,7 @@ def test_ranks_get_their_rows_back_and_losses_outside_are_averaged(name, mesh):
     forward, dim, each = OUTPUTS[name]
     model = Net(lambda m, x: (forward(m, x), m.a(x).mean((0, 1))), a=nn.Linear(5, 8), norm=nn.BatchNorm1d(8))
     twin = parallel_twin(model, mesh, inputs="local")
-    for counts in COUNTS[: -1 if dim == 0 and each == 1 else None]:
+    for counts in COUNTS:
         x = torch.randn(sum(counts), 3, 5, requires_grad=True)
         mine = own(x, counts).detach().requires_grad_()
         (rows, shared), (all_rows, expected_shared) = twin(mine), model(x)
@@ -74,6 +74,15 @@ def test_ranks_get_their_rows_back_and_losses_outside_are_averaged(name, mesh):
         (sum(part.sin().sum() + expected_shared.sum() * rank for rank, part in enumerate(parts)) / 4).backward()
         torch.testing.assert_close(mine.grad, own(x.grad, counts), atol=1e-4, rtol=1e-4)
         assert_same_gradients(twin, model)
+
+
+@ranks(2)
+def test_one_row_between_all_ranks(mesh):
+    model = Net(lambda m, x, flat: m.a(x).flatten(0, int(flat)), a=nn.Linear(4, 4))
+    twin, x = parallel_twin(model, mesh, inputs="local"), torch.randn(1, 3, 4)
+    torch.testing.assert_close(twin(own(x, (0, 1)), False), own(model(x, False), (0, 1)))
+    with pytest.raises(autoplan.InputError, match="too few to tell"):
+        twin(own(x, (0, 1)), True)
 
 
 @ranks(2)
@@ -90,7 +99,7 @@ def test_local_rows_are_not_gathered_and_the_plan_is_the_offline_one(mesh):
 @ranks(2, 2)
 def test_pins_say_which_piece_a_rank_passes(mesh):
     model = Net(lambda m, x, table: m.a(x) @ table, a=nn.Linear(4, 6))
-    twin = parallel_twin(model, mesh, inputs="local", pins={"input:x": ["S0", "R"], "input:table": ["R", "R"]})
+    twin = parallel_twin(model, mesh, inputs="local", pins={"input:0": ["S0", "R"], "input:1": ["R", "R"]})
     x, table, group = torch.randn(7, 4), torch.randn(6, 3), mesh.get_local_rank(0)
     got, expected = twin(x.split([2, 5])[group], table), model(x, table).split([2, 5])
     torch.testing.assert_close(got, expected[group])

@@ -20,7 +20,7 @@ __all__ = ["Phase", "RankProgram", "lower"]
 
 
 class RankProgram:
-    """`forward` and `backward`, and the two backwards with which gradients add up unreduced, written on demand."""
+    """`forward` and `backward`, and the backwards with which gradients add up unreduced, written on demand."""
 
     def __init__(self, graph: Graph, writer: Writer) -> None:
         self._graph, self._writer = graph, writer
@@ -29,6 +29,7 @@ class RankProgram:
         self._saved = list(dict.fromkeys(x for step in self._steps for x in step.inputs if x not in made_later))
         self.forward = writer.write(forward, [], self._saved)
         self.backward = writer.write(self._steps, self._saved, [])
+        self._backwards = {(False, False): self.backward}
 
     @cached_property
     def unreduced(self) -> dict[Node, Layout]:
@@ -43,19 +44,19 @@ class RankProgram:
                     found[node] = state.layout
         return found
 
-    @cached_property
-    def deferring(self) -> Phase:
-        """Backward, but it returns the `unreduced` gradients as such."""
-        sharding = self._writer.sharding
-        early = {node: Strategy((layout,), ()) for node, layout in self.unreduced.items()}
-        steps = _phases(self._graph, replace(sharding, strategies={**sharding.strategies, **early}))[1]
-        return self._writer.write(steps, self._saved, [])
+    def accumulating(self, defers: bool, resumes: bool) -> Phase:
+        """A backward for the `unreduced` gradients.
 
-    @cached_property
-    def resuming(self) -> Phase:
-        """Backward, but it takes earlier `unreduced` gradients as its last tensors, and adds them before reducing."""
-        earlier = [Held(node.inputs[0], State(True, layout)) for node, layout in self.unreduced.items()]
-        return self._writer.write(self._steps, self._saved, [], earlier)
+        If it `defers`, it returns them as they are. If it `resumes`, it takes earlier ones as its last tensors.
+        """
+        if (defers, resumes) not in self._backwards:
+            sharding, steps = self._writer.sharding, self._steps
+            if defers:
+                early = {node: Strategy((layout,), ()) for node, layout in self.unreduced.items()}
+                steps = _phases(self._graph, replace(sharding, strategies={**sharding.strategies, **early}))[1]
+            earlier = [Held(node.inputs[0], State(True, layout)) for node, layout in self.unreduced.items() if resumes]
+            self._backwards[defers, resumes] = self._writer.write(steps, self._saved, [], earlier)
+        return self._backwards[defers, resumes]
 
 
 def lower(

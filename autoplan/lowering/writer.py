@@ -66,7 +66,7 @@ class Writer:
                 page.move(step, may_overwrite=step.inputs[0] in fresh and readers[step.inputs[0]] == 1)
             elif step.node.kind == "op":
                 page.held.update(zip(step.outputs, page.op(step), strict=True))
-        page.graph.output(([page.held[step.inputs[0]] for step in results], [page.held[held] for held in saved]))
+        page.graph.output(([page.read(step.inputs[0]) for step in results], [page.held[held] for held in saved]))
         module = fx.GraphModule(torch.nn.Module(), page.graph)
         nodes = (tuple(step.node for step in ends) for ends in (sources, results))
         return Phase(module, next(nodes), next(nodes), Compiled(module) if self.compile else module.forward)
@@ -92,13 +92,13 @@ class _Page:
             function, args = bind_move(step.move, step.inputs[0].value.shape, self.mesh, self.writer.coordinate)
             function = all_reduce_in_place if function is all_reduce and may_overwrite else function
             group = self._call(operator.getitem, (self.groups, step.move.axis), name="group")
-            self.held[step.outputs[0]] = self._call(function, (self._read(step.inputs[0]), group, *args))
+            self.held[step.outputs[0]] = self._call(function, (self.read(step.inputs[0]), group, *args))
         if step.part != "start":
             target = (step.inputs + step.outputs)[-1]
             self.held[target] = self._call(wait, (self.held[target],))
 
     def op(self, step: Step) -> list[fx.Node]:
-        node, writer, given = step.node, self.writer, map(self._read, step.inputs)
+        node, writer, given = step.node, self.writer, map(self.read, step.inputs)
         if node.target in PACKING:
             made = self._call(node.target, map_values(node.args, lambda _: next(given)), name=node.name)
             return [made] if len(step.outputs) == 1 else self._items(made, range(len(step.outputs)))
@@ -130,7 +130,7 @@ class _Page:
     def _group_name(self, axis: Axis) -> fx.Node:
         return self._call(getattr, (self._call(operator.getitem, (self.groups, axis.index)), "group_name"))
 
-    def _read(self, held: Held) -> fx.Node:
+    def read(self, held: Held) -> fx.Node:
         if held in self.addends:
             self.held[held] = self._call(torch.add, (self.held[held], self.addends.pop(held)))
         return self.held[held]

@@ -42,16 +42,15 @@ class Accumulation:
         pending = [node for node, x in owners.items() if getattr(x.grad, "placements", None) == placements[node]]
         # A hook must see each backward's own whole gradient.
         is_plain = bool(owners) and not any(map(has_gradient_hooks, owners.values()))
-        if defers and is_plain and len(pending) == sum(x.grad is not None for x in owners.values()):
-            self._has_deferred = True
-            return program.deferring, [], program.unreduced
-        self._has_deferred, earlier = False, []
-        if is_plain and len(pending) == len(owners):
-            for parameter in owners.values():
-                earlier.append(local_tensor(parameter.grad))  # type: ignore[arg-type]
-                parameter.grad = None
+        resumes = is_plain and len(pending) == len(owners)
+        defers = defers and (resumes or (is_plain and all(x.grad is None for x in owners.values())))
+        earlier = []
+        for parameter in owners.values() if resumes else ():
+            earlier.append(local_tensor(parameter.grad))  # type: ignore[arg-type]
+            parameter.grad = None
         settle(parameters.values())
-        return program.resuming if earlier else program.backward, earlier, {}
+        self._has_deferred = defers
+        return program.accumulating(defers, resumes), earlier, program.unreduced if defers else {}
 
 
 def settle(parameters: Iterable[Tensor]) -> None:

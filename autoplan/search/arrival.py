@@ -99,6 +99,11 @@ def output_rows(analysis: Analysis, arrival: Arrival, pinned: Mapping[Node, Layo
                 is_unknown = dimensions.same[value, dim] not in known or value is source.outputs[0]
                 if size == source.outputs[0].shape[0] and is_unknown and (dim == 0 or size == 1):
                     add(output, source, dim, 1)
+            if source.outputs[0].shape[0] == 1 and value.shape and output.label not in found:
+                raise InputError(
+                    f"The ranks passed one row of {source.label!r} between them, too few to tell whose the output "
+                    f"{output.label!r} is. Pass at least two."
+                )
     return found
 
 

@@ -53,7 +53,9 @@ def prepare(
     outputs = {node.label: layout for node, layout in layouts.items() if node.kind.endswith("output")}
     analysis = Analysis(graph)
     rows = output_rows(analysis, arrival, layouts, mesh)
-    layouts |= boundary_layouts(analysis, arrival, rows, mesh)
+    for node, layout in boundary_layouts(analysis, arrival, rows, mesh).items():
+        if layouts.setdefault(node, layout) != layout:
+            raise InputError(f"The input {node.label!r} does not arrive as it is pinned. Name it 'input:{node.label}'.")
     layouts |= {node: outputs[node.label] for node in graph.of_kind("tangent") if node.label in outputs}
     layouts |= {node: parameter_layouts[node.label] for node in graph.of_kind("parameter") if parameter_layouts}
     return replace(captured, rows=rows), Planner(analysis, target, options, Demands(layouts))

@@ -1,0 +1,65 @@
+"""`no_sync()` saves collectives and changes no number."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from tests.ranks import Collectives, Net, assert_same_gradients, mlp, parallel_twin, ranks
+
+
+def accumulate(net, batches, quiet):
+    for index, x in enumerate(batches):
+        with net.no_sync() if index in quiet else nullcontext():
+            net(x).backward()
+
+
+def model():
+    return Net(lambda m, x: m.a(x).square().mean(), a=mlp(*[8] * 12))
+
+
+def all_reduces(ran):
+    return sum(count for (kind, _, size), count in ran.seen.items() if kind == "all_reduce" and size > 4)
+
+
+@pytest.mark.parametrize(("strategy", "cluster"), [("ddp", "ideal"), ("ddp", "h100"), ("hsdp", "h100")])
+@ranks(2, 2)
+def test_gradients_are_all_reduced_once(strategy, cluster, mesh):
+    alone, batches = model(), torch.randn(3, 8, 8)
+    twin = parallel_twin(alone, mesh, (batches[0],), strategy=strategy, cluster=cluster)
+    with Collectives(mesh) as once:
+        accumulate(twin, batches[:1], ())
+    for _ in range(2):
+        twin.zero_grad(), alone.zero_grad()
+        with Collectives(mesh) as ran:
+            accumulate(twin, batches, (0, 1))
+        accumulate(alone, batches, ())
+        assert all_reduces(ran) == all_reduces(once) > 0
+        assert all(p.grad.placements == p.placements for p in twin.parameters())
+        assert_same_gradients(twin, alone)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("quiet", [(0, 1, 2), (1,), (0, 2)])
+@ranks(2)
+def test_any_use_of_no_sync_gives_one_devices_step(strategy, quiet, mesh):
+    alone, batches = model(), [torch.randn(rows, 8) for rows in (8, 1, 6)]
+    twin = parallel_twin(alone, mesh, (batches[0],), strategy=strategy)
+    for net, indices in ((twin, quiet), (alone, ())):
+        optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)
+        for set_to_none in (False, True, True):
+            accumulate(net, batches, indices)
+            torch.nn.utils.clip_grad_norm_(net.parameters(), 0.1)
+            optimizer.step()
+            optimizer.zero_grad(set_to_none)
+    torch.testing.assert_close([p.full_tensor() for p in twin.parameters()], list(alone.parameters()))
+
+
+@ranks(2)
+def test_autograd_grad_leaves_accumulated_gradients_alone(mesh):
+    alone, x = model(), torch.randn(8, 8)
+    twin = parallel_twin(alone, mesh, (x,), strategy="ddp")
+    accumulate(twin, [x], (0,)), accumulate(alone, [x], ())
+    got, expected = (torch.autograd.grad(net(2 * x), list(net.parameters())) for net in (twin, alone))
+    torch.testing.assert_close([gradient.full_tensor() for gradient in got], list(expected))
+    assert_same_gradients(twin, alone)
