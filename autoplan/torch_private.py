@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -170,3 +170,14 @@ def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
         target.register_hook(hook)
     for hook in (source._post_accumulate_grad_hooks or {}).values():
         target.register_post_accumulate_grad_hook(hook)
+
+
+def skip_stage_setup(schedule: Any) -> None:
+    """A pipeline schedule would have its stages exchange shapes and set buffers aside. Ours know theirs."""
+    schedule._initialize_stage = schedule._initialize_stages = lambda *_, **__: None
+
+
+def around_total_norm(wrapper: Callable[..., torch.Tensor]) -> None:
+    """Have `clip_grad_norm_` get its norm from `wrapper`, which takes torch's own function and its arguments."""
+    module: Any = torch.nn.utils.clip_grad
+    module._get_total_norm = partial(wrapper, module._get_total_norm)
