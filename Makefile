@@ -3,7 +3,7 @@ VENV ?= .venv
 JOBS ?= 2
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-pulp4 test-wheel lint schema
 
 demo: $(VENV)/.ready
 	$(BIN)/python -m autoplan.demo
@@ -13,6 +13,15 @@ test: $(VENV)/.ready
 
 test-slow: $(VENV)/.ready
 	$(BIN)/pytest -q -n $(JOBS) --dist worksteal -m slow
+
+test-pulp4:
+	.ci/test-pulp4
+
+test-wheel: $(VENV)/.ready
+	.ci/test-wheel $(abspath $(BIN))/python
+
+schema: $(VENV)/.ready
+	$(BIN)/python -m autoplan schema > docs/plan.schema.json
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

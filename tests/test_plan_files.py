@@ -1,6 +1,9 @@
 import json
 import os
+import warnings
+from pathlib import Path
 
+import jsonschema
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,9 +12,17 @@ from torch import nn
 
 import autoplan
 from autoplan.models import load_job
+from autoplan.plan_text import schema_text
+from autoplan.report.comparison import differences
+from autoplan.report.page import html_page
+from autoplan.report.summary import explanation
 from autoplan.search import planner
 from autoplan.verification import train
+from cost_models import load_cluster
 from tests.ranks import assert_same, float_batches, mlp, on_mesh, ranks
+
+FIXTURES = Path(__file__).parent / "fixtures"
+SCHEMA = Path(__file__).parent.parent / "docs" / "plan.schema.json"
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +80,47 @@ def test_a_plan_as_an_editor_saves_it_reads_the_same(plan, tmp_path, encoding):
     assert autoplan.Plan.load(path) == plan
 
 
+def test_keys_and_words_may_be_in_any_case_and_sizes_may_have_units(plan, tmp_path):
+    data = plan.model_dump(mode="json")
+    data["settings"] |= {"strategy": "Auto", "memory_bytes": "80 GB"}
+    data["solver"]["status"] = "OPTIMAL"
+    data["cluster"]["inter_node"] = {"Bandwidth": "400 Gb/s", "LATENCY": "5 us"}
+    for name in ("mesh", "settings", "estimate", "solver", "cluster", "program"):
+        data[name] = {key.upper(): item for key, item in data[name].items()}
+    data["parameters"] = {name: [word.lower() for word in layout] for name, layout in data["parameters"].items()}
+    (path := tmp_path / "plan.json").write_text(json.dumps({"$schema": "x"} | {k.title(): v for k, v in data.items()}))
+    read = autoplan.Plan.load(path)
+    assert (read.settings.memory_bytes, read.cluster.inter_node.bandwidth) == (80e9, 50e9)
+    assert read.settings.strategy == "auto"
+    assert read.model_copy(update={"settings": plan.settings, "cluster": plan.cluster}) == plan
+
+
+def test_the_published_schema_is_current_and_describes_plans(plan, tmp_path):
+    assert SCHEMA.read_text() == schema_text(autoplan.Plan), "run `make schema`"
+    validator = jsonschema.Draft202012Validator(json.loads(SCHEMA.read_text()))
+    plan.save(path := tmp_path / "plan.json")
+    for each in (path, *FIXTURES.glob("plan*.json")):
+        validator.validate(data := json.loads(each.read_text()))
+    assert not validator.is_valid(data | {"parameters": {"weight": ["X0"]}})
+    assert not validator.is_valid({key: item for key, item in data.items() if key != "format_version"})
+
+
+@pytest.mark.parametrize("name", ["plan-0.1.json"])
+@ranks(2, 2)
+def test_a_plan_of_an_earlier_release_trains_with_its_layouts(name, mesh):
+    alone, job = (load_job("mlp", 8, None, weights=True) for _ in range(2))
+    with warnings.catch_warnings(action="ignore", category=autoplan.Notice):
+        autoplan.parallelize(job.model, mesh, job.args, job.kwargs, plan=FIXTURES / name)
+    assert autoplan.get_plan(job.model).parameters == json.loads((FIXTURES / name).read_text())["parameters"]
+    assert_same(*(train(each.model, [(job.args, job.kwargs)] * 2) for each in (job, alone)))
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("cluster*")), ids=lambda path: path.name)
+def test_a_cluster_file_of_an_earlier_release_loads(path):
+    cluster = load_cluster(path)
+    assert (cluster.devices_per_node, cluster.usable_memory, cluster.inter_node.bandwidth) == (2, 74 * 2**30, 12.5e9)
+
+
 BROKEN = {
     "is empty": lambda text: "",
     "not valid JSON": lambda text: text[: len(text) // 2],
@@ -77,6 +129,11 @@ BROKEN = {
     "format version 2, newer": lambda text: text.replace('"format_version": 1', '"format_version": 2', 1),
     "did you mean 'estimate'": lambda text: text.replace('"estimate"', '"estimat"'),
     "mesh.shape.0: Input should be greater than 0": lambda text: text.replace("[2, 2]", "[0, 2]"),
+    "profile.axes.0.node: unknown; did you mean 'nodes'": lambda text: text.replace('"nodes"', '"node"', 1),
+    "at most 1,048,576 devices": lambda text: text.replace("[2, 2]", "[99999, 99999]"),
+    "at most 1,000,000 keys": lambda text: "[" + "{}," * 2_000_000 + "{}]",
+    "larger than the limit of 64": lambda text: text + " " * 2**26,
+    "key 'solver' twice": lambda text: text.replace('"solver"', '"Solver": 1, "solver"', 1),
     "'mesh' twice": lambda text: text.replace('"mesh"', '"mesh": 1, "mesh"', 1),
 }
 
@@ -89,23 +146,24 @@ def test_a_broken_plan_names_its_fault(plan, tmp_path, cause, damage):
         autoplan.Plan.load(path)
 
 
-@settings(max_examples=200)
+@settings(max_examples=300)
 @given(data=st.data())
 def test_a_plan_with_any_entry_changed_is_refused_or_prints(plan, tmp_path_factory, data):
     table = document = plan.model_dump(mode="json")
     key = data.draw(st.sampled_from(list(table)))
-    while isinstance(table[key], (dict, list)) and table[key] and data.draw(st.booleans()):
+    while isinstance(table[key], (dict, list)) and table[key] and data.draw(st.integers(0, 3)):
         table = table[key]
         key = data.draw(st.sampled_from(list(table) if isinstance(table, dict) else range(len(table))))
     table[data.draw(st.sampled_from([key, "x"])) if isinstance(table, dict) else key] = data.draw(
-        st.sampled_from([None, -1, 10**400, 1e300, "\x1b[2J", [], {}, {"x": 1}, [[]]])
+        st.sampled_from([None, -1, 0, 7, 10**400, 1e300, "", "\x1b[2J", "\ud800", [], {}, {"x": 1}, [[]]])
     )
     (path := tmp_path_factory.getbasetemp() / "changed.json").write_text(json.dumps(document))
     try:
-        text = str(autoplan.Plan.load(path))
+        read = autoplan.Plan.load(path)
+        text = str(read) + explanation(read) + html_page(read) + differences(("a", "b"), plan, read)
     except autoplan.InputError as error:
         text = str(error)
-    assert "\x1b" not in text
+    assert b"\x1b" not in text.encode()
 
 
 def test_a_failed_save_leaves_the_old_file_whole(plan, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from autoplan.cli.calibrate import calibrate
 from autoplan.cli.explain import explain
 from autoplan.cli.planning import compare, plan
 from autoplan.cli.verify import verify
-from autoplan.errors import DoesNotFitError, Error
+from autoplan.errors import DoesNotFitError, Error, RunError
 from autoplan.plan import Plan
 from autoplan.plan_text import schema_text
 from autoplan.report.text import printable
@@ -46,4 +46,4 @@ def main() -> None:
         app()
     except Error as error:
         print("\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
-        sys.exit(FAILED if isinstance(error, DoesNotFitError) else BAD_INPUT)
+        sys.exit(FAILED if isinstance(error, (DoesNotFitError, RunError)) else BAD_INPUT)

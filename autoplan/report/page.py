@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -28,13 +29,8 @@ class Lane(NamedTuple):
 
 
 def html_page(plan: Plan) -> str:
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_as_text
-    )
-    environment.filters.update(seconds=format_seconds, bytes=format_bytes, cause=tables.cause_name)
-    template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
     activations = {module.name: module.activations for module in plan.profile.modules} if plan.profile else {}
-    return template.render(
+    return _template().render(
         plan=plan,
         summary=summary,
         tables=tables,
@@ -46,6 +42,15 @@ def html_page(plan: Plan) -> str:
         width=charts.WIDTH,
         most_rows=MOST_ROWS,
     )
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_as_text
+    )
+    environment.filters.update(seconds=format_seconds, bytes=format_bytes, cause=tables.cause_name)
+    return environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
 
 
 def _as_text(value: Any) -> Any:
