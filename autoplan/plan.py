@@ -220,6 +220,48 @@ class Origin(_Part):
     seq: Count | None
 
 
+class Stage(_Part):
+    """Stage s is at place s % ranks of the pipeline's axis. Its times are for one microbatch."""
+
+    # Those that it reads. One that is tied is in several stages.
+    parameters: list[str]
+    # Its place in `Pipeline.plans`. Stages that are alike share a plan, which has the first one's names.
+    plan: Count
+    forward_s: Amount
+    backward_s: Amount
+    # One way, to or from the next stage.
+    send_s: Amount
+    # Of its rank, with all of that rank's stages.
+    peak_memory_bytes: Count
+
+
+class Pipeline(_Part):
+    """How `autoplan.step` runs the batch. Microbatches alone are a pipeline of one stage, with no axis."""
+
+    axis: Count | None
+    microbatches: Annotated[int, Field(gt=0, le=MOST_DEVICES)]
+    schedule: Literal["1f1b", "interleaved", "gpipe"]
+    # Mesh axes whose ranks work on their own rows, and exchange weights and gradients only once a step.
+    replica_axes: tuple[Count, ...]
+    stages: Annotated[list[Stage], Field(min_length=1)]
+    # Each is for one microbatch of one replica. Its mesh lacks the pipeline's axis, and has 1 for the replica axes.
+    plans: list[Plan]
+
+
+class RunnerUp(_Part):
+    """Another way to arrange the devices and the batch, which the search looked at."""
+
+    mesh: tuple[Count, ...]
+    pipeline_axis: Count | None
+    stages: Count
+    microbatches: Count
+    # None if it was not solved.
+    step_time_s: Amount | None
+    peak_memory_bytes: Count | None
+    # Why it lost, such as "slower" or "does not fit".
+    verdict: str
+
+
 class Plan(_Part):
     """How one model, with inputs of one shape, is split over one mesh, and what that is predicted to take."""
 
@@ -238,6 +280,9 @@ class Plan(_Part):
     cluster: Annotated[Cluster, BeforeValidator(_cluster_keys)]
     profile: Profile | None = None
     program: Program
+    # If set, `program` has only the whole graph's fingerprint, and the stages' plans have the rest.
+    pipeline: Pipeline | None = None
+    runners_up: list[RunnerUp] = []
 
     @property
     def fits(self) -> bool:
