@@ -101,6 +101,8 @@ class Estimate(_Part):
     tokens_per_s: Amount | None
     # Model FLOPs utilization, with causal attention counted at half and recomputation not at all.
     mfu: Amount
+    # What the figures take for granted about the data, such as how a router spreads tokens.
+    assumptions: list[str] = []
 
 
 class SolverReport(_Part):

@@ -62,6 +62,7 @@ def figures(plan: Plan, with_causes: bool = False) -> dict[str, str]:
         "Predicted step": format_seconds(estimate.step_time_s) + f" ({times})" * with_causes,
         "Predicted rate": f"{tokens}MFU {estimate.mfu:.1%}",
         "Predicted memory": format_bytes(estimate.peak_memory_bytes) + room + f" ({sizes})" * with_causes,
+        **({"Assumed": "; ".join(estimate.assumptions)} if estimate.assumptions else {}),
         "Solver": "; ".join([f"{solver.status}, within {solver.gap:.2%} of the bound", *notes]),
     }
 
