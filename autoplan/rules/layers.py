@@ -27,6 +27,9 @@ PRODUCTS = {
 rule_for(*PRODUCTS)(lambda node: bind(node, PRODUCTS[node.target], linear=((0,), (1,))))
 
 
+rule_for(aten.linalg_solve_triangular.default)(lambda node: alike(node, "... _ _"))
+
+
 def _whole(count: int) -> str:
     return " ".join("_" * count)
 

@@ -64,6 +64,11 @@ def expand(node: Node) -> Rule:
     return alike(node, "...", linear=FIRST, localize=output_size(1))
 
 
+# Rotary positions are often written with complex numbers.
+rule_for(aten.view_as_complex.default)(lambda node: bind(node, "... _ -> ...", dense=True))
+rule_for(aten.view_as_real.default)(lambda node: bind(node, "... -> ... _"))
+
+
 @rule_for(aten.repeat.default)
 def repeat(node: Node) -> Rule:
     repeats, rank = node.args[1], len(node.inputs[0].shape)

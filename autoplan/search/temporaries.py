@@ -56,7 +56,8 @@ def _blocks_bytes(node: Node, inputs: Sequence[Shape]) -> int:
     if node.target is ops.attention:
         return 3 * rows
     before_last_block = 1 - inputs[0][2] // 2 / node.inputs[0].shape[2]
-    return max(3 * rows, 2 * rows + math.ceil(before_last_block * (others[1] + others[2])))
+    _, keys, values, _, lse = others
+    return lse + max(3 * rows, 2 * rows + math.ceil(before_last_block * (keys + values)))
 
 
 def runtime_bytes(graph: Graph) -> int:

@@ -123,9 +123,7 @@ SAMPLES = {
         x(b, c, d),
     ),
     "biased_experts": lambda a, b, c, d: (
-        lambda *t: experts(
-            *t[:5], lambda h: h[:, ::2].clamp(max=1) * h[:, 1::2], up_bias=t[5], down_bias=t[6]
-        ),
+        lambda *t: experts(*t[:5], lambda h: h[:, ::2].clamp(max=1) * h[:, 1::2], up_bias=t[5], down_bias=t[6]),
         *routed(a, b),
         x(b, 2 * d, 3),
         x(b, c, d).detach(),
@@ -139,6 +137,12 @@ SAMPLES = {
         x(b, d, 3),
         x(b, c, d),
         x(b, d),
+    ),
+    "complex": lambda a, b, c, d: (lambda t: torch.view_as_real(torch.view_as_complex(t) * 2), x(a, b, 2)),
+    "triangular": lambda a, b, c, d: (
+        lambda t, u: torch.linalg.solve_triangular(t, u, upper=False, unitriangular=True),
+        x(a, b, 3, 3),
+        x(a, b, 3, c),
     ),
     "histogram": lambda a, b, c, d: (lambda t: t.histc(c, -1, 1), x(a, b).detach()),
     "grouped_attention": lambda a, b, c, d: (
