@@ -18,6 +18,7 @@ from autoplan.rules import Cut, apply_roles, rule_of
 from autoplan.rules.local import local_args, piece_of
 from tests.interpreter import captured
 from tests.ranks import Net, assert_trains_alike, float_batches, on_mesh, parallel_twin, ranks
+from tests.test_memory import measured_and_predicted
 
 
 def attention_block(width, heads, kv_heads=None, **settings):
@@ -129,3 +130,18 @@ def test_the_search_exchanges_for_heads_and_splits_the_sequence_where_heads_run_
     assert query_layout(plans[0]) == "S1"
     assert "S2" in query_layout(plans[1])
     assert plans[1].estimate.step_time_s < plans[0].estimate.step_time_s / 3
+
+
+def test_the_predicted_peak_holds_for_a_split_sequence():
+    def build():
+        return attention_block(64, 1), (torch.randn(1, 512, 64),), {}
+
+    measured, predicted = measured_and_predicted(build, cluster="ideal")
+    assert 0.93 * predicted <= measured <= predicted, measured / predicted
+
+
+@pytest.mark.slow
+@ranks(2)
+def test_a_split_sequence_compiles(mesh):
+    plan = assert_trains_alike(attention_block(8, 1), mesh, float_batches(1, 16, 8), compile=True)
+    assert query_layout(plan) == "S2"

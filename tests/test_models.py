@@ -68,6 +68,7 @@ def refusal(name, batch=None, seq=None, weights=False):
         ("gpt2", 124_439_808, torch.float32),
         ("llama3-8b", 8_030_261_248, torch.bfloat16),
         ("Llama3-70B", 70_553_706_496, torch.bfloat16),
+        ("mixtral-8x7b", 46_702_792_704, torch.bfloat16),
         ("llama3-405b", 405_853_388_800, torch.bfloat16),
     ],
 )

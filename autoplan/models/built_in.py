@@ -24,8 +24,14 @@ DECODERS = {
     "llama3-8b": _llama3(hidden=4096, mlp_hidden=14_336, layers=32, heads=32),
     "llama3-70b": _llama3(hidden=8192, mlp_hidden=28_672, layers=80, heads=64),
     "llama3-405b": _llama3(hidden=16_384, mlp_hidden=53_248, layers=126, heads=128),
+    "mixtral-8x7b": _llama3(
+        vocab=32_000, hidden=4096, mlp_hidden=14_336, layers=32, heads=32, experts=8, context=4096, rotary_base=1e6
+    ),
     "tiny-llama": DecoderConfig(vocab=512, hidden=128, mlp_hidden=384, layers=2, heads=8, kv_heads=4, context=64),
     "tiny-gpt2": _gpt2(vocab=512, hidden=128, mlp_hidden=512, layers=2, heads=8, kv_heads=8, context=128),
+    "tiny-mixtral": DecoderConfig(
+        vocab=512, hidden=128, mlp_hidden=192, layers=2, heads=8, kv_heads=4, context=64, experts=4
+    ),
 }
 
 BUILT_IN: tuple[str, ...] = (*DECODERS, "mlp")

@@ -1,4 +1,4 @@
-"""A decoder-only transformer in plain torch, which is GPT-2 or Llama according to its config."""
+"""A decoder-only transformer in plain torch, which is GPT-2, Llama or Mixtral according to its config."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,6 +6,8 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from autoplan.mixture import experts
 
 IGNORED_LABEL = -100
 
@@ -28,6 +30,8 @@ class DecoderConfig:
     mlp: Literal["gated", "gelu"] = "gated"
     bias: bool = False
     tied_embeddings: bool = False
+    experts: int = 0  # With none, the MLP is dense.
+    experts_per_token: int = 2
     rotary_base: float = 500_000.0
     dtype: torch.dtype = torch.float32
 
@@ -69,7 +73,7 @@ class Block(nn.Module):
         self.attention_norm = _norm(config)
         self.attention = Attention(config)
         self.mlp_norm = _norm(config)
-        self.mlp = FeedForward(config)
+        self.mlp = Experts(config) if config.experts else FeedForward(config)
 
     def forward(self, hidden: Tensor, rotation: Rotation | None) -> Tensor:
         hidden = hidden + self.attention(self.attention_norm(hidden), rotation)
@@ -108,6 +112,27 @@ class FeedForward(nn.Module):
         if self.gate_proj is None:
             return self.down_proj(F.gelu(self.up_proj(hidden), approximate="tanh"))
         return self.down_proj(F.silu(self.gate_proj(hidden)) * self.up_proj(hidden))
+
+
+class Experts(nn.Module):
+    """Gated MLPs, of which a router picks a few for each token. There is no balancing loss."""
+
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__()
+        self.choices = config.experts_per_token
+        self.router = nn.Linear(config.hidden, config.experts, bias=False, dtype=config.dtype)
+        self.gate_up_proj = _matrices(config, config.hidden, 2 * config.mlp_hidden)
+        self.down_proj = _matrices(config, config.mlp_hidden, config.hidden)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        scores, ids = self.router(hidden).topk(self.choices)
+        weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))
+        return experts(hidden, ids, weights, self.gate_up_proj, self.down_proj)
+
+
+def _matrices(config: DecoderConfig, inputs: int, outputs: int) -> nn.Parameter:
+    bound = inputs**-0.5
+    return nn.Parameter(torch.empty(config.experts, outputs, inputs, dtype=config.dtype).uniform_(-bound, bound))
 
 
 def _linear(config: DecoderConfig, inputs: int, outputs: int) -> nn.Linear:
