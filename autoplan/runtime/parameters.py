@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,9 +14,14 @@ from autoplan.capture.module_state import read_state, replace_tensors
 from autoplan.errors import RunError
 from autoplan.layout import Layout
 from autoplan.ops.norms import wide_dtype
+from autoplan.runtime.control import Control
+from autoplan.runtime.optimizers import adopt, mesh_of, note_replacement
 from autoplan.runtime.rank import Rank
-from autoplan.runtime.updates import note_replacement, watch_updates
+from autoplan.runtime.updates import watch_updates
 from autoplan.torch_private import copy_gradient_hooks, local_tensor, take_layout
+
+# From a parameter's name and its whole value, or its gradient's, to a DTensor.
+Place = Callable[[str, torch.Tensor], DTensor]
 
 
 class Stored:
@@ -44,27 +50,58 @@ class Stored:
         return Stored(self.rank, layouts)
 
 
-def distribute_model(model: nn.Module, rank: Rank, layouts: Mapping[str, Layout], widen: bool) -> Stored:
-    """Every rank takes its pieces from the first rank's weights, and that rank's buffers."""
+def distribute_model(
+    model: nn.Module, rank: Rank, layouts: Mapping[str, Layout], widen: bool, place: Place | None = None
+) -> Stored:
+    """Every rank takes its pieces from the first rank's weights, and that rank's buffers.
+
+    `place` puts a whole tensor elsewhere than in its layout on the whole mesh, such as on some of the ranks only.
+    """
     state = read_state(model)
+
+    def distributed(name: str, tensor: torch.Tensor) -> DTensor:
+        dtype = wide_dtype(tensor.dtype) if widen and tensor.is_floating_point() else tensor.dtype
+        if place is not None:
+            return place(name, whole_of(tensor, rank).to(dtype))
+        shape = tuple(tensor.shape)
+        if isinstance(tensor, DTensor) and layouts[name] == rank.provisional_layout(shape):
+            return rank.dtensor(local_tensor(tensor).detach().to(dtype), shape, layouts[name])
+        return rank.distribute(whole_of(tensor, rank).to(dtype), layouts[name])
+
     replacements: dict[int, torch.Tensor] = {}
     for name, old in state.parameters.items():
-        dtype = wide_dtype(old.dtype) if widen and old.is_floating_point() else old.dtype
-        new = nn.Parameter(rank.distribute(_from_first_rank(old, rank).to(dtype), layouts[name]), old.requires_grad)
+        new: Any = nn.Parameter(distributed(name, old), old.requires_grad)
         vars(new).update(vars(old))
         copy_gradient_hooks(old, new)
         if old.grad is not None:
-            new.grad = rank.distribute(_from_first_rank(old.grad, rank).to(dtype), layouts[name])
+            new.grad = distributed(name, old.grad)
+        if isinstance(old, DTensor):
+            take_layout(old, new)  # Frees its piece now, and not after the last parameter.
         replacements[id(old)] = new
-        note_replacement(name, old, new)
+        note_replacement(name, old)
+        adopt(new, rank.mesh)
     replacements |= {id(buffer): _buffer_from_first_rank(buffer, rank) for buffer in state.buffers.values()}
     replace_tensors(state.tables, replacements)
     watch_updates(model)
     return Stored(rank, layouts)
 
 
-def _from_first_rank(tensor: torch.Tensor, rank: Rank) -> torch.Tensor:
-    copy = tensor.detach().to(rank.device, copy=True, memory_format=torch.contiguous_format)
+def whole_of(tensor: torch.Tensor, rank: Rank) -> torch.Tensor:
+    """On every rank, the first rank's plain tensor, or all of a DTensor that is in the provisional layout."""
+    if not isinstance(tensor, DTensor):
+        return from_first_rank(tensor, rank)
+    shape = tuple(tensor.shape)
+    return rank.redistribute(local_tensor(tensor).detach(), shape, rank.provisional_layout(shape), rank.whole)
+
+
+def control_of(model: nn.Module) -> Control | None:
+    """For the mesh that the model, or the one that it is part of, was parallelized on."""
+    mesh = next((mesh for mesh in map(mesh_of, model.parameters()) if mesh is not None), None)
+    return None if mesh is None else Control(mesh)
+
+
+def from_first_rank(tensor: torch.Tensor, rank: Rank, in_place: bool = False) -> torch.Tensor:
+    copy = tensor if in_place else tensor.detach().to(rank.device, copy=True, memory_format=torch.contiguous_format)
     for group in rank.groups:
         if dist.get_backend(group) != "fake" and copy.numel():
             dist.broadcast(copy.view(-1).view(torch.uint8), group=group, group_src=0)
@@ -72,7 +109,7 @@ def _from_first_rank(tensor: torch.Tensor, rank: Rank) -> torch.Tensor:
 
 
 def _buffer_from_first_rank(buffer: torch.Tensor, rank: Rank) -> torch.Tensor:
-    first = _from_first_rank(buffer, rank)
+    first = from_first_rank(buffer, rank)
     if buffer.device != first.device or 0 in buffer.stride() or buffer.grad_fn is not None:
         return first
     # In place, for those who hold the buffer or a view of it.

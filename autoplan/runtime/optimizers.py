@@ -1,0 +1,102 @@
+"""Makes an optimizer's step right on split parameters, and as cheap as on plain tensors."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from autoplan.errors import RunError
+from autoplan.torch_private import local_tensor
+
+# The parameters that DTensors have replaced, with their names.
+_replaced = WeakIdKeyDictionary()
+# An attribute and not a weak table: `Module.to` refuses parameters that have weak references.
+_MESH = "_autoplan_mesh"
+# Each collects its tensors in lists with this method, and then updates every element by itself.
+_COLLECT = "_init_group"
+_ELEMENTWISE = (optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Adadelta)
+
+
+def note_replacement(name: str, old: Tensor) -> None:
+    _replaced[old] = name
+
+
+def adopt(parameter: Tensor, mesh: DeviceMesh) -> None:
+    """`mesh` is the whole model's, of which a parameter may be on a part."""
+    setattr(parameter, _MESH, mesh)
+
+
+def mesh_of(parameter: Tensor) -> DeviceMesh | None:
+    return getattr(parameter, _MESH, None)
+
+
+def laid_out_like(parameter: DTensor, tensor: Tensor) -> Tensor:
+    if isinstance(tensor, DTensor):
+        if _is_like(parameter, tensor):
+            return tensor
+        tensor = tensor.full_tensor()
+    return distribute_tensor(tensor.detach(), parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+
+def _is_like(parameter: DTensor, tensor: DTensor) -> bool:
+    return (tensor.device_mesh, tensor.placements) == (parameter.device_mesh, parameter.placements)
+
+
+def before_step(optimizer: optim.Optimizer, *_: Any) -> None:
+    is_ours = False
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if isinstance(parameter, DTensor) and mesh_of(parameter) is not None:
+                is_ours = True
+                _follow(parameter, optimizer.state.get(parameter, {}))
+            elif parameter in _replaced:
+                raise RunError(
+                    f"This optimizer was built before parallelize, so it holds the old {_replaced[parameter]!r} "
+                    "and would train nothing. Build it afterwards."
+                )
+    if is_ours and type(optimizer) in (*_ELEMENTWISE, optim.SGD) and _COLLECT not in vars(optimizer):
+        setattr(optimizer, _COLLECT, _CollectPieces(optimizer))
+
+
+def _follow(parameter: DTensor, state: dict[str, Any]) -> None:
+    """State may be from a checkpoint, or from before the first plan. A gradient may be a sum that is still pending."""
+    if isinstance(gradient := parameter.grad, DTensor) and not _is_like(parameter, gradient):
+        parameter.grad = laid_out_like(parameter, gradient)
+    for key, tensor in state.items():
+        if isinstance(tensor, Tensor) and tensor.shape == parameter.shape and tensor.ndim:
+            state[key] = laid_out_like(parameter, tensor)
+
+
+class _CollectPieces:
+    """Has a stock optimizer update this rank's pieces directly. Its state stays DTensors, for checkpoints."""
+
+    def __init__(self, optimizer: optim.Optimizer) -> None:
+        # A cycle would keep a discarded optimizer's state in memory.
+        self.optimizer = weakref.ref(optimizer)
+
+    def __call__(self, group: dict[str, Any], *columns: list[Any]) -> Any:
+        optimizer = self.optimizer()
+        result = getattr(type(optimizer), _COLLECT)(optimizer, group, *columns)
+        # SGD stores its list of momenta back into its state.
+        stores_back = isinstance(optimizer, optim.SGD) and group["momentum"] != 0
+        if not (stores_back or group["differentiable"] or torch.compiler.is_compiling()) and _are_aligned(columns):
+            # So that autograd still notices a step between a forward and its backward.
+            torch.autograd.graph.increment_version(columns[0])
+            for column in columns:
+                column[:] = [local_tensor(x) if isinstance(x, DTensor) else x for x in column]
+        return result
+
+
+def _are_aligned(columns: tuple[list[Any], ...]) -> bool:
+    """The first column has the parameters. Counts of steps are plain scalars."""
+    return all(
+        isinstance(parameter, DTensor) and _is_like(parameter, x) if isinstance(x, DTensor) else True
+        for column in columns[1:]
+        for parameter, x in zip(columns[0], column, strict=False)
+    )

@@ -1,0 +1,54 @@
+"""A split model's weights as one state dict."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from autoplan.runtime.parameters import control_of
+
+
+class _Entry(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    # Tied weights stay one tensor, which `save_pretrained` then writes once.
+    first_name: str
+
+
+def full_state_dict(model: nn.Module, *, every_rank: bool = False) -> dict[str, Any]:
+    """Whole copies on the CPU, gathered one at a time. Every rank calls this; all but the first get an empty dict."""
+    control, own = control_of(model), model.state_dict(keep_vars=True)
+    ranks = (0,) if control is None or control.group is None else control.ranks
+    keeps = every_rank or len(ranks) == 1 or dist.get_rank() == ranks[0]
+    first_names: dict[int, str] = {}
+    listed = {
+        name: _Entry(x.shape, x.dtype, first_names.setdefault(id(x), name)) if isinstance(x, Tensor) else x
+        for name, x in own.items()
+    }
+    # The ranks of a pipeline each have only their own stages.
+    lists = [listed] if control is None else control.on_every_rank(lambda: listed, lambda result: result)[1]
+    state: dict[str, Any] = {}
+    for name, entry in {name: entry for each in lists for name, entry in each.items()}.items():
+        if not isinstance(entry, _Entry):
+            state[name] = entry
+        elif entry.first_name in state:
+            state[name] = state[entry.first_name]
+        else:
+            whole = (
+                _whole_on_cpu(own[name]) if name in own else torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
+            )
+            if control is not None and not all(name in each for each in lists):
+                holder = next(rank for rank, each in zip(ranks, lists, strict=True) if name in each)
+                dist.broadcast(whole.view(-1).view(torch.uint8), holder, control.group)
+            state[name] = whole if keeps else None
+    return state if keeps else {}
+
+
+def _whole_on_cpu(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    return whole.to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -1,0 +1,182 @@
+"""Gives a model on the meta device its weights, with no rank ever holding all of them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from autoplan.capture.module_state import ModuleState, Snapshot, read_state, replace_tensors
+from autoplan.errors import InputError
+from autoplan.runtime.control import Control
+from autoplan.runtime.optimizers import note_replacement
+from autoplan.runtime.parameters import from_first_rank
+from autoplan.runtime.rank import Rank
+from autoplan.torch_private import copy_gradient_hooks, module_tables
+from autoplan.weights.initializers import Initializer, initializers
+from autoplan.weights.paging import Page, Pager, StandIn
+from autoplan.weights.pretrained import SavedTensor, saved_tensors, some_of
+
+
+@contextmanager
+def materialized(
+    model: nn.Module, rank: Rank, control: Control, weights: str | os.PathLike[str] | None = None
+) -> Iterator[None]:
+    """Inside, what was on the meta device or is in `weights` has its values. An error puts the model back as it was.
+
+    Such parameters are DTensors in the provisional layout, and such buffers are whole.
+    """
+    state = read_state(model)
+    if weights is None and not any(x.is_meta for x in _tensors(state).values()):
+        yield
+        return
+    before = Snapshot(state.tables)
+    try:
+        saved = {} if weights is None else control.on_every_rank(lambda: saved_tensors(model, weights))[0]
+        with torch.inference_mode(False), torch.no_grad():
+            made, _ = control.on_every_rank(lambda: _materialize(model, state, rank, saved))
+        yield
+    except BaseException:
+        before.restore()
+        raise
+    for name, old in state.parameters.items():
+        if made.get(name) is not old:
+            note_replacement(name, old)
+
+
+def _materialize(
+    model: nn.Module, state: ModuleState, rank: Rank, saved: Mapping[str, SavedTensor]
+) -> dict[str, Tensor]:
+    """Returns the parameters that the model ends with."""
+    pager, olds = Pager(rank), _tensors(state)
+    stand_ins: dict[str, StandIn] = {}
+    for name, old in olds.items():
+        shape = tuple(old.shape)
+        if name in saved or not old.is_meta:
+            page = Page(shape, old.dtype, None, saved[name].read if name in saved else old.detach)
+        else:
+            page = Page(shape, old.dtype, rank.provisional_layout(shape) if name in state.parameters else rank.whole)
+        stand_ins[name] = _stand_in(pager, page, old)
+    replace_tensors(state.tables, {id(olds[name]): x for name, x in stand_ins.items()})
+    with _draws_of_first_rank(rank), torch.device(rank.device):
+        _initialize(model)
+
+    # An initializer may also assign new tensors.
+    after = read_state(model)
+    names = {id(x): name for name, x in stand_ins.items()}
+    kept = [x for x in _tensors(after).values() if isinstance(x, StandIn)]
+    finals = {id(x): _like(x, x.clone()) for x in kept if id(x) not in names}
+    pager.keep_only([])
+    unset = [name for name, x in _tensors(after).items() if _is_unset(finals.get(id(x), x))]
+    if unset:
+        raise InputError(
+            f"No initializer sets all of {some_of(unset)}, which the model has on the meta device. Set such tensors "
+            "in a `reset_parameters` method of their module, or build them on a real device, or load them with "
+            "`weights=`."
+        )
+    for x in kept:
+        if name := names.get(id(x)):
+            finals[id(x)] = _final(x, olds[name], saved.get(name), rank)
+    replace_tensors(after.tables, finals)
+    return read_state(model).parameters
+
+
+def _tensors(state: ModuleState) -> dict[str, Tensor]:
+    return state.parameters | state.buffers
+
+
+def _like(original: Tensor, values: Tensor) -> Tensor:
+    return nn.Parameter(values, original.requires_grad) if isinstance(original, nn.Parameter) else values
+
+
+def _stand_in(pager: Pager, page: Page, old: Tensor) -> StandIn:
+    stand_in = _like(old, StandIn.of(pager, page))
+    assert isinstance(stand_in, StandIn)
+    # Initializers read marks that constructors leave on parameters. Hugging Face's says to skip them.
+    vars(stand_in).update({**vars(old), "_is_hf_initialized": False, **vars(stand_in)})
+    return stand_in
+
+
+def _is_unset(tensor: Tensor) -> bool:
+    if isinstance(tensor, StandIn):
+        return tensor.page.layout is not None and tensor.numel() > 0 and not tensor.page.is_complete
+    return tensor.is_meta
+
+
+def _final(stand_in: StandIn, old: Tensor, saved: SavedTensor | None, rank: Rank) -> Tensor:
+    page = stand_in.page
+    if saved is None and not old.is_meta:
+        return old
+    layout = rank.provisional_layout(page.shape) if isinstance(old, nn.Parameter) else rank.whole
+    if page.piece is None:
+        page.piece = rank.piece(torch.empty((), dtype=old.dtype, device=rank.device).expand(page.shape), layout)
+    values = page.piece.contiguous()
+    if isinstance(old, nn.Parameter):
+        values = rank.dtensor(values, page.shape, layout)
+    if saved is not None:
+        saved.copy_into(values)
+    new = _like(stand_in, values)
+    vars(new).update(vars(old))
+    copy_gradient_hooks(old, new)
+    return new
+
+
+def _initialize(model: nn.Module) -> None:
+    names = {id(module): name for name, module in model.named_modules()}
+    owners: dict[int, nn.Module] = {}
+    for module in model.modules():
+        owners |= {id(x): module for x in module.parameters(recurse=False) if id(x) not in owners}
+    for initializer in initializers(model):
+        if _needs_values(initializer.module):
+            try:
+                with _untied(initializer, owners):
+                    initializer.run()
+            except Exception as error:
+                where = repr(names[id(initializer.module)] or "the model")
+                cause = f"{type(error).__name__}: {error}"
+                raise InputError(f"`{initializer.method}` failed on {where}, on the meta device: {cause}") from error
+
+
+def _needs_values(module: nn.Module) -> bool:
+    held = (x for part in module.modules() for table in module_tables(part) for x in table.values())
+    tensors = (x for item in held for x in (item if isinstance(item, (list, tuple)) else (item,)))
+    return any(isinstance(x, StandIn) and x.page.layout is not None for x in tensors)
+
+
+@contextmanager
+def _untied(initializer: Initializer, owners: Mapping[int, nn.Module]) -> Iterator[None]:
+    """A tied weight keeps what its first owner gave it, as after `head.weight = embedding.weight`."""
+    borrowed = [
+        (module_tables(module)[0], key, x)
+        for module in initializer.untied
+        for key, x in module_tables(module)[0].items()
+        if isinstance(x, StandIn) and owners.get(id(x), module) is not module and x.page.is_written
+    ]
+    for table, key, x in borrowed:
+        table[key] = _like(x, StandIn.of(x.pager, Page(x.page.shape, x.dtype, None)))
+    yield
+    for table, key, x in borrowed:
+        table[key] = x
+
+
+@contextmanager
+def _draws_of_first_rank(rank: Rank) -> Iterator[None]:
+    """A rank that was seeded differently gets its own generator's state back."""
+    generators = [torch.default_generator]
+    if rank.device.type == "cuda":
+        generators.append(torch.cuda.default_generators[rank.device.index])
+    undo = []
+    for generator in generators:
+        own = generator.get_state()
+        if not torch.equal(own, first := from_first_rank(own, rank).cpu()):
+            generator.set_state(first)
+            undo.append(partial(generator.set_state, own))
+    try:
+        yield
+    finally:
+        for restore in undo:
+            restore()
