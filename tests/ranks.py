@@ -93,10 +93,9 @@ def assert_same_gradients(twin, model):
 
 
 def tiny_llama(**settings):
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
-    return transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(vocab_size=301, num_key_value_heads=2, **sizes, **settings)
-    )
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 301}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | heads | settings))
 
 
 class Collectives(TorchDispatchMode):
