@@ -16,6 +16,7 @@ from autoplan.plan import Collective, Estimate, ReplicatedOp
 from autoplan.schedule import Sharding, Step
 from autoplan.search.costs import Machine, kernel_of
 from autoplan.search.exchanges import exchanges
+from autoplan.search.expert_load import assumptions
 from autoplan.search.fusion import fused_traffic
 from autoplan.search.memory import walk
 from autoplan.search.space import Analysis
@@ -94,6 +95,7 @@ def estimate(graph: Graph, sharding: Sharding, steps: list[Step], machine: Machi
 def estimate_of(graph: Graph, machine: Machine, seconds: dict[str, float], at_peak: Mapping[Any, int]) -> Estimate:
     total, tokens = sum(seconds.values()), _tokens(graph)
     return Estimate(
+        assumptions=assumptions(graph),
         step_time_s=total,
         peak_memory_bytes=sum(at_peak.values()),
         time_s=seconds,
