@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
+from autoplan import progress
+from autoplan.capture.experts import neutral_experts
 from autoplan.capture.guards import Guards
 from autoplan.capture.hooks import hook_tables, refuse_hooks, without_global_hooks
 from autoplan.capture.joint import Exit, build_graph
@@ -88,6 +90,7 @@ class Request:
     precision: torch.dtype | None = None
 
 
+@progress.phase("tracing")
 def capture(model: nn.Module, forward: Callable[..., Any], call: Call, request: Request) -> Capture:
     refuse_hooks(model)
     before = python_random_state()
@@ -168,7 +171,7 @@ def _recording(recorder: Recorder, precision: torch.dtype | None) -> Iterator[No
         if precision or torch.is_autocast_enabled("cuda"):
             stack.enter_context(torch.autocast("cpu", precision or torch.get_autocast_dtype("cuda")))
         stack.callback(torch.clear_autocast_cache)
-        for context in (neutral_kernels(), NeutralOps(), recorder):
+        for context in (neutral_kernels(), neutral_experts(), NeutralOps(), recorder):
             stack.enter_context(context)
         yield
 
