@@ -12,7 +12,6 @@ from autoplan.errors import InputError
 from autoplan.files import write_atomically
 from autoplan.layout_text import is_placement
 from autoplan.plan_text import plain_keys, plan_text, read_plan
-from autoplan.report.summary import summary
 from autoplan.validation import describe_problems, plain_word
 from cost_models import Cluster, CollectiveKind, parse_bytes
 
@@ -152,7 +151,9 @@ class AxisUse(_Part):
     splits: dict[Word, Share]
     # How it holds the weights that it needs whole: replicated, zero1, zero2 or fsdp.
     weights: Word
-    sequence_parallel: bool
+    sequence_parallel: bool = False
+    # What it splits most attention by: batch, heads, sequence or nothing.
+    attention: Word = ""
 
 
 class Recomputed(_Part):
@@ -220,6 +221,7 @@ class Origin(_Part):
     model: str
     batch: Count | None
     seq: Count | None
+    inference: bool = False
 
 
 class Stage(_Part):
@@ -242,7 +244,7 @@ class Pipeline(_Part):
 
     axis: Count | None
     microbatches: Annotated[int, Field(gt=0, le=MOST_DEVICES)]
-    schedule: Literal["1f1b", "interleaved", "gpipe"]
+    schedule: Annotated[Literal["1f1b", "interleaved", "gpipe"], _WORD]
     # Mesh axes whose ranks work on their own rows, and exchange weights and gradients only once a step.
     replica_axes: tuple[Count, ...]
     stages: Annotated[list[Stage], Field(min_length=1)]
@@ -286,6 +288,19 @@ class Plan(_Part):
     pipeline: Pipeline | None = None
     runners_up: list[RunnerUp] = []
 
+    @model_validator(mode="after")
+    def _check_stages(self) -> Plan:
+        if pipeline := self.pipeline:
+            if any(
+                axis is not None and axis >= len(self.mesh.shape) for axis in (pipeline.axis, *pipeline.replica_axes)
+            ):
+                raise ValueError("its pipeline names an axis that its mesh does not have")
+            if len(pipeline.stages) % (1 if pipeline.axis is None else self.mesh.shape[pipeline.axis]):
+                raise ValueError("its stages cannot be dealt out evenly along the pipeline's axis")
+            if any(stage.plan >= len(pipeline.plans) for stage in pipeline.stages):
+                raise ValueError("one of its stages names a plan that is not there")
+        return self
+
     @property
     def fits(self) -> bool:
         limit = self.settings.memory_bytes
@@ -299,6 +314,9 @@ class Plan(_Part):
         return read_plan(path, cls, FORMAT_VERSION)
 
     def __str__(self) -> str:
+        # Reports are made from plans, so they import this module.
+        from autoplan.report.summary import summary
+
         return summary(self)
 
     def __repr__(self) -> str:

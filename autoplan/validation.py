@@ -29,7 +29,8 @@ def describe_problems(error: ValidationError, model: type[BaseModel]) -> str:
             message = f"unknown; did you mean {close[0]!r}?" if close else f"unknown; use {', '.join(known)}"
         elif problem["type"] not in ("missing", "value_error") and isinstance(problem["input"], (str, int, float)):
             message += f", not {repr(problem['input'])[:60]}"
-        lines.append(printable(f"  {'.'.join(map(str, problem['loc']))[:200]}: {message[:400]}"))
+        where = ".".join(map(str, problem["loc"]))
+        lines.append(printable(f"  {where[:200]}{': ' * bool(where)}{message[:400]}"))
     if error.error_count() > MOST_PROBLEMS:
         lines.append(f"  and {error.error_count() - MOST_PROBLEMS} more")
     return "\n".join(lines)

@@ -53,5 +53,5 @@ def test_names_stay_comments_and_a_wrong_rank_or_input_is_refused():
     assert [node.names[0].name for node in ast.walk(tree) if isinstance(node, ast.Import)] == ["torch"]
     with pytest.raises(autoplan.InputError, match="ranks 0 to 1, and no rank 2"):
         program_source(model, plan, (x,), rank=2)
-    with pytest.raises(autoplan.PlanMismatchError, match="other input shapes"):
-        program_source(model, plan, (torch.empty(6, 4),))
+    with pytest.raises(autoplan.PlanMismatchError, match="does not apply"):
+        program_source(nn.Linear(4, 4), plan, (x,))

@@ -46,7 +46,7 @@ def explain(
             raise InputError(f"--html would write over the plan {path!r}. Give the page another name.")
     text = ""
     if program or pinned or recipes:
-        with working("Tracing the model"):
+        with working():
             plan, text = _with_model(
                 plan, _origin(plan, model, batch, seq), pinned, recipes, (rank or 0) if program else None
             )
@@ -66,7 +66,9 @@ def _origin(plan: Plan, model: str | None, batch: int | None, seq: int | None) -
         hint = f"{made.model[:200]!r}, if you trust it" if made else "MODEL, and its --batch and --seq"
         raise InputError(f"This needs the plan's model. Add --model {hint}.")
     made = made or Origin(model="", batch=None, seq=None)
-    return flags.origin(model or made.model, made.batch if batch is None else batch, made.seq if seq is None else seq)
+    return flags.origin(
+        model or made.model, made.batch if batch is None else batch, made.seq if seq is None else seq, made.inference
+    )
 
 
 def _with_model(plan: Plan, origin: Origin, pins: dict[str, Any], recipes: bool, rank: int | None) -> tuple[Plan, str]:
@@ -77,10 +79,10 @@ def _with_model(plan: Plan, origin: Origin, pins: dict[str, Any], recipes: bool,
     from autoplan.search.preparation import check_plan_is_for
 
     question = Question(origin, plan.mesh.shape)
-    job, options = question.job, with_saved_settings({}, plan)
-    check_plan_is_for(plan, job.model, plan.mesh.shape)
+    options = with_saved_settings({}, plan)
+    check_plan_is_for(plan, question.model, plan.mesh.shape)
     if rank is not None:
-        return plan, program_source(job.model, plan, job.args, job.kwargs, rank=rank).rstrip()
+        return plan, question.ask(program_source, plan, rank=rank).rstrip()
     question.check_inputs_of(plan, options)
     others = question.with_recipes(options) if recipes else {}
     if not pins:

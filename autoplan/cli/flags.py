@@ -18,6 +18,10 @@ MODEL_HELP = "A built-in name such as llama3-8b, a Hugging Face id or folder, or
 
 Model = Annotated[str, typer.Argument(help=MODEL_HELP, metavar="MODEL", show_default=False)]
 Mesh = Annotated[str | None, typer.Option(help="The mesh's shape, such as 8,8. The last axis is inside a node.")]
+Devices = Annotated[
+    int | None, typer.Option(help="A number of devices, in place of --mesh. The mesh and stages are searched.")
+]
+Inference = Annotated[bool, typer.Option("--inference", help="Plan forward only, in eval mode and with no labels.")]
 Batch = Annotated[int | None, typer.Option(help="The global batch.")]
 Seq = Annotated[int | None, typer.Option(help="The sequence length.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
@@ -38,6 +42,9 @@ OPTIONS = {
     "recompute": _option(str, "auto (default), none, selective or full."),
     "strategy": _option(str, "auto (default), ddp, zero1, zero2, fsdp, hsdp, tp or fsdp+tp."),
     "pins": _option(list[str], "PATTERN=R,S0. May be repeated.", "--pin", "--pins"),
+    "pipeline": _option(str, "The axis that holds stages, auto or none. Default: none, or auto with --devices."),
+    "microbatches": _option(str, "A number, or auto. Default: auto with a pipeline, or else 1."),
+    "schedule": _option(str, "auto (default), 1f1b or interleaved."),
     "compile": _option(bool, "Run each rank's program through torch.compile.", "--compile"),
     "time_limit": _option(
         float, "Seconds after which the solver may stop. Default: 40.", "--time-limit", "--time_limit"
@@ -69,16 +76,18 @@ def with_options(*left_out: str) -> Callable[[Command], Command]:
     return decorate
 
 
-def origin(model: str, batch: int | None, seq: int | None) -> plan.Origin:
+def origin(model: str, batch: int | None, seq: int | None, inference: bool) -> plan.Origin:
     for flag, size in (("--batch", batch), ("--seq", seq)):
         if size is not None and not 0 < size < 2**63:
             raise InputError(f"{flag} must be between 1 and the model's limit, not {str(size)[:40]}.")
-    return plan.Origin(model=model, batch=batch, seq=seq)
+    return plan.Origin(model=model, batch=batch, seq=seq, inference=inference)
 
 
-def devices(mesh: str | None) -> tuple[int, ...]:
+def devices(mesh: str | None, count: int | None) -> tuple[int, ...] | int:
+    if (mesh is None) == (count is None):
+        raise InputError("Give either the mesh's shape, such as --mesh 8,8, or a number, such as --devices 64.")
     if mesh is None:
-        raise InputError("Give the mesh's shape, such as --mesh 8,8.")
+        return plan.Mesh.of((count,)).shape[0]
     return plan.Mesh.of(mesh_shape(mesh)).shape
 
 

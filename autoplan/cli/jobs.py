@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
+
+import torch
 
 from autoplan.api import make_plan, planner_for
 from autoplan.comparison import compare_with_recipes
@@ -14,34 +17,43 @@ from autoplan.options import Options
 from autoplan.plan import Alternative, Origin, Plan
 from autoplan.report.summary import UNPINNED
 
+T = TypeVar("T")
+_ARRANGING = ("pipeline", "microbatches", "schedule")
+
 
 class Question:
-    """A model, its inputs and its devices, to be planned under one set of options or another."""
+    """A model, its inputs and a mesh or a number of devices, to be planned under one set of options or another."""
 
-    def __init__(self, origin: Origin, mesh: tuple[int, ...]) -> None:
-        self.origin, self.mesh = origin, mesh
-        self.job = load_job(origin.model, origin.batch, origin.seq, weights=False)
+    def __init__(self, origin: Origin, devices: tuple[int, ...] | int) -> None:
+        self.origin, self.devices = origin, devices
+        job = load_job(origin.model, origin.batch, origin.seq, weights=False)
+        self.model, self.args, self.kwargs = job.model, job.args, dict(job.kwargs)
+        if origin.inference:
+            labels = inspect.signature(self.model.eval().forward).parameters.get("labels")
+            if labels is None or labels.default is None:
+                self.kwargs.pop("labels", None)
+
+    def ask(self, function: Callable[..., T], second: Any, *rest: Any, **options: Any) -> T:
+        """Calls a function that takes its arguments as `make_plan` does."""
+        with torch.set_grad_enabled(not self.origin.inference):
+            return function(self.model, second, self.args, self.kwargs, *rest, **options)
 
     def plan(self, options: Mapping[str, Any]) -> Plan:
-        job = self.job
-        return make_plan(job.model, self.mesh, job.args, job.kwargs, **options).model_copy(
-            update={"origin": self.origin}
-        )
+        staged = {"pipeline": "auto"} if isinstance(self.devices, int) and not self.origin.inference else {}
+        return self._signed(self.ask(make_plan, self.devices, **{**staged, **options}))
 
     def with_recipes(self, options: Mapping[str, Any]) -> dict[str, Plan]:
-        """The found plan, as "auto", and each recipe."""
-        job, chosen = self.job, Options.of({**options, "strategy": "auto"})
-        plans = compare_with_recipes(planner_for(job.model, self.mesh, job.args, job.kwargs, chosen))
-        return {name: plan.model_copy(update={"origin": self.origin}) for name, plan in plans.items()}
-
-    def check_inputs_of(self, plan: Plan, options: Mapping[str, Any]) -> None:
-        """A price means nothing if it is for another batch."""
-        job = self.job
-        planner = planner_for(job.model, self.mesh, job.args, job.kwargs, Options.of(options))
-        if planner.graph.fingerprint != plan.program.fingerprint:
-            raise PlanMismatchError(
-                "The plan is for other input shapes, or another version of the model. Check --batch and --seq."
-            )
+        """The plan with no recipe, as "auto", and each recipe. Those have one stage and one microbatch."""
+        options = {**options, "strategy": "auto"}
+        plain = {name: value for name, value in options.items() if name not in _ARRANGING}
+        mesh, arranged = self.devices, {}
+        if isinstance(mesh, int) or any(options.get(name) is not None for name in _ARRANGING):
+            arranged = {"auto": self.plan(options)}
+        if isinstance(mesh, int):
+            nodes, rest = divmod(mesh, arranged["auto"].cluster.devices_per_node)
+            mesh = (nodes, mesh // nodes) if nodes > 1 and not rest else (mesh,)
+        plans = compare_with_recipes(self.ask(planner_for, mesh, Options.of(plain)))
+        return {name: self._signed(plan) for name, plan in plans.items()} | arranged
 
     def unpinned(self, options: Mapping[str, Any]) -> dict[str, Plan]:
         """The plan against which pins are priced, if there are any."""
@@ -49,6 +61,16 @@ class Question:
             with suppress(DoesNotFitError):
                 return {UNPINNED: self.plan({**options, "pins": None})}
         return {}
+
+    def check_inputs_of(self, plan: Plan, options: Mapping[str, Any]) -> None:
+        """A price means nothing if it is for another batch."""
+        if self.ask(planner_for, plan.mesh.shape, Options.of(options)).graph.fingerprint != plan.program.fingerprint:
+            raise PlanMismatchError(
+                "The plan is for other input shapes, or another version of the model. Check --batch and --seq."
+            )
+
+    def _signed(self, plan: Plan) -> Plan:
+        return plan.model_copy(update={"origin": self.origin})
 
 
 def beside(plan: Plan, others: Mapping[str, Plan]) -> Plan:

@@ -12,6 +12,7 @@ from autoplan.cli import flags
 from autoplan.cli.progress import working
 from autoplan.errors import DoesNotFitError, InputError
 from autoplan.files import check_writable
+from autoplan.options import Options
 from autoplan.plan import Plan
 from autoplan.report.comparison import comparison_records, comparison_table, differences
 from autoplan.report.summary import price_of_pins
@@ -26,21 +27,23 @@ def plan(
     options: dict[str, Any],
     model: flags.Model,
     mesh: flags.Mesh = None,
+    devices: flags.Devices = None,
     batch: flags.Batch = None,
     seq: flags.Seq = None,
+    inference: flags.Inference = False,
     recipes: flags.Recipes = False,
     output: Output = None,
 ) -> None:
     """Find the fastest plan that fits. Needs no GPU and no weights."""
-    origin, shape = flags.origin(model, batch, seq), flags.devices(mesh)
+    origin, shape = flags.origin(model, batch, seq, inference), flags.devices(mesh, devices)
     if output is not None:
         check_writable(output)
-    with working("Planning"):
+    with working():
         from autoplan.cli.jobs import Question, beside
 
         question = Question(origin, shape)
         others = question.with_recipes(options) if recipes else {}
-        found = others.get(options.get("strategy", "auto").strip().lower())
+        found = others.get("auto") if Options.of(options).strategy == "auto" else None
         if found is None or not found.fits:
             found = question.plan(options)
         found = beside(found, question.unpinned(options) | others)
@@ -54,23 +57,25 @@ def compare(
     options: dict[str, Any],
     subjects: Subjects,
     mesh: flags.Mesh = None,
+    devices: flags.Devices = None,
     batch: flags.Batch = None,
     seq: flags.Seq = None,
+    inference: flags.Inference = False,
     as_json: flags.AsJson = False,
     output: Output = None,
 ) -> None:
     """Predict the found plan beside the well-known recipes, or show what differs between saved plans."""
-    if len(subjects) > 1 or (mesh is None and subjects[0].lower().endswith(".json")):
-        if options or any(value is not None for value in (mesh, batch, seq, output)):
+    if len(subjects) > 1 or ((mesh, devices) == (None, None) and subjects[0].lower().endswith(".json")):
+        if options or inference or any(value is not None for value in (mesh, devices, batch, seq, output)):
             raise InputError("Saved plans are compared as they are. Flags other than --json need a model.")
         plans = {path: Plan.load(path) for path in subjects}
         first, *rest = subjects
         notes = [differences((first, other), plans[first], plans[other]) for other in rest]
     else:
-        origin, shape = flags.origin(subjects[0], batch, seq), flags.devices(mesh)
+        origin, shape = flags.origin(subjects[0], batch, seq, inference), flags.devices(mesh, devices)
         if output is not None:
             check_writable(output)
-        with working("Planning"):
+        with working():
             from autoplan.cli.jobs import Question, beside
 
             question = Question(origin, shape)

@@ -1,9 +1,22 @@
-"""Shows a terminal that a command is at work."""
+"""Shows a terminal what a command is doing. Elsewhere, `autoplan.progress` prints a line now and then."""
 
-from contextlib import AbstractContextManager
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from rich.console import Console
+from rich.text import Text
+
+from autoplan import progress
 
 
-def working(what: str) -> AbstractContextManager[object]:
-    return Console(stderr=True).status(what)
+@contextmanager
+def working() -> Iterator[None]:
+    """What planning does not name as a phase of its own is loading: torch, and the model."""
+    with ExitStack() as stack:
+        if (console := Console(stderr=True)).is_terminal:
+            status = stack.enter_context(console.status(""))
+            stack.enter_context(progress.watch(lambda name: status.update(Text(name.capitalize()))))
+        stack.enter_context(progress.phase("loading the model"))
+        yield

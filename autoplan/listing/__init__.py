@@ -16,6 +16,7 @@ from autoplan.lowering.program import lower
 from autoplan.options import Options
 from autoplan.plan import Plan
 from autoplan.search import saved
+from autoplan.search.reuse import adopt
 
 
 def program_source(
@@ -28,7 +29,7 @@ def program_source(
     coordinate = tuple(map(int, np.unravel_index(rank, mesh)))
     planner = planner_for(model, mesh, args, kwargs, Options.of(with_saved_settings({}, plan)))
     try:
-        planner.adopt(plan)
+        plan = adopt(planner, plan)
     except InputError as reason:
         raise PlanMismatchError(f"The plan does not apply to this model and these inputs: {reason}.") from None
     sharding = saved.decode(planner.graph, plan.program, mesh)

@@ -17,6 +17,7 @@ from autoplan.graph import Node
 from autoplan.layout import Shape, local_shape
 from autoplan.layout_text import format_layout
 from autoplan.lowering.program import Phase, RankProgram
+from autoplan.ops.buckets import unpack
 from autoplan.report.names import short_line
 from autoplan.report.text import printable
 from autoplan.schedule import Held, Step
@@ -125,7 +126,7 @@ class _Function:
         if getattr(ops, target.__name__, None) is target:
             self.imports.add("from autoplan import ops")
             return f"ops.{target.__name__}"
-        return f"torch.{target.__name__}"
+        return target.__name__ if target.__module__ == "builtins" else f"torch.{target.__name__}"
 
     def _value(self, item: Any) -> str:
         if isinstance(item, fx.Node):
@@ -148,7 +149,7 @@ class _Function:
 def _is_imported_by_name(target: Any) -> bool:
     if isinstance(target, (str, OpOverload)) or target is operator.getitem:
         return False
-    return all(getattr(home, target.__name__, None) is not target for home in (ops, torch))
+    return all(getattr(home, target.__name__, None) is not target for home in (ops, torch, builtins))
 
 
 def _is_inlined(node: fx.Node) -> bool:
@@ -156,6 +157,8 @@ def _is_inlined(node: fx.Node) -> bool:
     step, user = node.meta.get("step"), next(iter(node.users), None)
     if user is None or len(node.users) > 1:
         return False
+    if node.target is getattr:
+        return True
     if node.target is operator.getitem:
         return node.all_input_nodes[0].name == "groups"
     return node.target == "contiguous" or bool(
@@ -173,6 +176,8 @@ def _held_by(node: fx.Node, step: Step) -> Held | None:
     if step.move:
         return (step.inputs + step.outputs)[-1]
     position = node.args[1] if node.target is operator.getitem else None
+    if step.node.target is unpack:
+        return step.outputs[position] if isinstance(position, int) else None
     if position is None and node.target is not step.node.target:
         return None
     return next((held for held in step.outputs if held.value.position == position), None)

@@ -34,5 +34,15 @@ def stacked(series: Mapping[str, Sequence[float]], height: float, full: float = 
     return areas
 
 
+def blocks(stretches: Mapping[str, Sequence[tuple[float, float]]], height: float) -> list[Area]:
+    """Each stretch is from one share of the width to another. Those that are wide enough are set apart."""
+
+    def block(start: float, end: float) -> str:
+        length = WIDTH * (end - start)
+        return f"M{WIDTH * start:.2f} 0h{length - 0.7 * (length > 3):.2f}V{height}H{WIDTH * start:.2f}Z"
+
+    return [Area(cause, "".join(block(*each) for each in found)) for cause, found in stretches.items()]
+
+
 def ticks(most: float, length: float, text: Callable[[float], str], count: int = 4) -> list[Tick]:
     return [Tick(length * index / count, text(most * index / count)) for index in range(count + 1)]

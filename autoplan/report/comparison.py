@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from autoplan.plan import Plan
 from autoplan.report import tables
 from autoplan.report.names import folded, pattern_of
+from autoplan.report.stages import whole_profile
 from autoplan.report.text import Table, paragraphs
 from autoplan.report.wording import sentence
 from cost_models import format_bytes, format_seconds
@@ -38,13 +40,16 @@ def differences(names: Names, a: Plan, b: Plan) -> str:
     elif a.program.fingerprint != b.program.fingerprint:
         notes.append("These plans are for different input shapes, precisions or versions of the model.")
     times = [{tables.cause_name(c): s for c, s in plan.estimate.time_s.items()} for plan in (a, b)]
-    by_module = [{m.name or "(model)": sum(m.time_s.values()) for m in p.profile.modules} for p in (a, b) if p.profile]
+    by_module = [
+        {m.name or "(model)": sum(m.time_s.values()) for m in p.modules} for p in map(whole_profile, (a, b)) if p
+    ]
     modules = _changes(
         "Predicted time by module", names, by_module if len(by_module) == 2 else [{}, {}], format_seconds
     )
     return paragraphs(
         [f"{name}: {text}." for name, plan in zip(names, (a, b), strict=True) if (text := sentence(plan))] + notes,
         _settings(names, a, b),
+        _stages(names, a, b),
         _layouts(names, a, b),
         _collectives(names, a, b),
         _changes("Predicted time", names, times, format_seconds),
@@ -54,9 +59,7 @@ def differences(names: Names, a: Plan, b: Plan) -> str:
 
 
 def _settings(names: Names, a: Plan, b: Plan) -> Table:
-    before, after = (
-        dict(_leaves("", plan.model_dump(include={"origin", "mesh", "settings", "cluster"}))) for plan in (a, b)
-    )
+    before, after = map(_made_with, (a, b))
     if a.cluster.name != b.cluster.name:
         # Two presets differ in nearly everything.
         before, after = (
@@ -64,6 +67,20 @@ def _settings(names: Names, a: Plan, b: Plan) -> Table:
         )
     rows = [(key.removeprefix("settings."), before.get(key, ABSENT), after.get(key, ABSENT)) for key in before | after]
     return Table(("Made with", *names), [row for row in rows if row[1] != row[2]])
+
+
+def _made_with(plan: Plan) -> dict[str, str]:
+    steps = {"axis", "microbatches", "schedule", "replica_axes"}
+    parts: dict[str, Any] = {"origin": True, "mesh": True, "settings": True, "pipeline": steps, "cluster": True}
+    return dict(_leaves("", plan.model_dump(include=parts)))
+
+
+def _stages(names: Names, a: Plan, b: Plan) -> Table:
+    before, after = ([tables.contents(x.parameters) for x in p.pipeline.stages] if p.pipeline else [] for p in (a, b))
+    pairs = enumerate(itertools.zip_longest(before, after, fillvalue=ABSENT))
+    return Table(
+        ("Stage", *names), [(str(index), first, second) for index, (first, second) in pairs if first != second]
+    )
 
 
 def _leaves(path: str, data: Any) -> Iterator[tuple[str, str]]:

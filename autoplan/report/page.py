@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from importlib import resources
 from typing import Any, NamedTuple
@@ -9,8 +10,10 @@ from typing import Any, NamedTuple
 import jinja2
 from markupsafe import Markup
 
-from autoplan.plan import Alternative, Plan, Profile
+from autoplan.pipeline.timetable import can_interleave, timetable
+from autoplan.plan import Alternative, Pipeline, Plan, Profile
 from autoplan.report import charts, summary, tables
+from autoplan.report.stages import dearest_stage, ranks_of, whole_profile
 from autoplan.report.text import printable, shortened
 from autoplan.report.tree import module_tree
 from autoplan.report.wording import sentence
@@ -19,8 +22,10 @@ from cost_models import format_bytes, format_seconds
 LANE_HEIGHT = 30
 MEMORY_HEIGHT = 200
 MOST_ROWS = 500
+MOST_TASKS = 50_000
 # From the bottom up: what stays all through the step, then what comes and goes.
 _MEMORY_ORDER = ("weights", "optimizer state", "buffers and inputs", "gradients", "gathered weights", "activations")
+_OTHERS = "other microbatches and stages, at most"
 
 
 class Lane(NamedTuple):
@@ -29,14 +34,23 @@ class Lane(NamedTuple):
 
 
 def html_page(plan: Plan) -> str:
-    activations = {module.name: module.activations for module in plan.profile.modules} if plan.profile else {}
+    profile, pipeline = whole_profile(plan), plan.pipeline
+    activations = {module.name: module.activations for module in profile.modules} if profile else {}
+    stage = dearest_stage(pipeline) if pipeline else 0
+    # The plan whose step the profile's series cover.
+    drawn = pipeline.plans[pipeline.stages[stage].plan] if pipeline else plan
     return _template().render(
         plan=plan,
         summary=summary,
         tables=tables,
         sentence=sentence(plan),
-        timeline=plan.profile and _timeline(plan, plan.profile),
-        memory=plan.profile and _memory(plan, plan.profile),
+        stage=stage,
+        schedule=pipeline and _schedule(plan, pipeline),
+        timeline=profile and _timeline(plan, profile, drawn.estimate.step_time_s),
+        memory=profile
+        and _memory(
+            profile, drawn.estimate.peak_memory_bytes, _others_bytes(plan, drawn, stage), plan.settings.memory_bytes
+        ),
         rivals=_rivals(plan),
         tree=module_tree(plan, activations),
         width=charts.WIDTH,
@@ -57,7 +71,37 @@ def _as_text(value: Any) -> Any:
     return printable(shortened(value)) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
-def _timeline(plan: Plan, profile: Profile) -> dict[str, Any]:
+def _schedule(plan: Plan, pipeline: Pipeline) -> dict[str, Any] | None:
+    ranks, stages, microbatches = ranks_of(plan, pipeline), pipeline.stages, pipeline.microbatches
+    is_possible = len(stages) == ranks or can_interleave(ranks, microbatches)
+    if not is_possible or 2 * len(stages) * microbatches > MOST_TASKS:
+        return None
+    slots = timetable(stages, ranks, microbatches)
+    end, height = max(slot.end for slot in slots) or 1, max(6, min(LANE_HEIGHT, 300 // ranks))
+    stretches: list[dict[str, list[tuple[float, float]]]] = [{"forward": [], "backward": []} for _ in range(ranks)]
+    for slot in slots:
+        stretches[slot.rank]["backward" if slot.task.backward else "forward"].append((slot.start / end, slot.end / end))
+    # Labels need more room than the lanes of a long pipeline have.
+    lanes = [
+        Lane(f"rank {rank}" * (rank % -(-12 // height) == 0), charts.blocks(its, height))
+        for rank, its in enumerate(stretches)
+    ]
+    return {
+        "lanes": lanes,
+        "height": height,
+        "causes": ["forward", "backward"],
+        "ticks": charts.ticks(end, charts.WIDTH, format_seconds),
+        "backward": 0,
+    }
+
+
+def _others_bytes(plan: Plan, drawn: Plan, stage: int) -> int:
+    """What a stage's rank holds at its peak beyond that of one microbatch: above all, the others in flight."""
+    peak = plan.pipeline.stages[stage].peak_memory_bytes if plan.pipeline else 0
+    return max(0, peak - drawn.estimate.peak_memory_bytes)
+
+
+def _timeline(plan: Plan, profile: Profile, seconds: float) -> dict[str, Any]:
     lanes = [Lane("device", charts.stacked(profile.device, LANE_HEIGHT))]
     for index, axis in enumerate(profile.axes):
         if series := profile.links.get(str(index)):
@@ -67,21 +111,22 @@ def _timeline(plan: Plan, profile: Profile) -> dict[str, Any]:
         "lanes": lanes,
         "height": LANE_HEIGHT,
         "causes": [*profile.device, *["sending"] * (len(lanes) > 1)],
-        "ticks": charts.ticks(plan.estimate.step_time_s, charts.WIDTH, format_seconds),
+        "ticks": charts.ticks(seconds, charts.WIDTH, format_seconds),
         "backward": charts.WIDTH * profile.backward_from,
     }
 
 
-def _memory(plan: Plan, profile: Profile) -> dict[str, Any]:
+def _memory(profile: Profile, peak: int, others: int, limit: int | None) -> dict[str, Any]:
     """A limit far above the peak is left off the chart, which would otherwise be flat."""
-    peak, limit = plan.estimate.peak_memory_bytes or 1, plan.settings.memory_bytes
-    is_near = limit is not None and limit < 8 * peak
-    top = max(peak, limit or 0) if is_near else peak
-    causes = [cause for cause in dict.fromkeys([*_MEMORY_ORDER, *profile.memory]) if cause in profile.memory]
+    peak, slices = peak or 1, max(map(len, profile.memory.values()), default=0)
+    is_near = limit is not None and limit < 8 * (peak + others)
+    top = max(peak + others, limit if limit and is_near else 0)
+    series: dict[str, Sequence[float]] = {_OTHERS: [charts.FULL * others / peak] * slices} if others else {}
+    series |= {cause: profile.memory[cause] for cause in [*_MEMORY_ORDER, *profile.memory] if cause in profile.memory}
     return {
-        "areas": charts.stacked({c: profile.memory[c] for c in causes}, MEMORY_HEIGHT, charts.FULL * top / peak),
+        "areas": charts.stacked(series, MEMORY_HEIGHT, charts.FULL * top / peak),
         "height": MEMORY_HEIGHT,
-        "causes": causes,
+        "causes": list(series),
         "ticks": charts.ticks(top, MEMORY_HEIGHT, format_bytes),
         "limit": MEMORY_HEIGHT * (1 - (limit or 0) / top) if is_near else None,
     }

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from autoplan.plan import Plan
 from autoplan.report import tables
 from autoplan.report.text import paragraphs
 from autoplan.report.wording import sentence
 from cost_models import format_bytes, format_seconds
-
-if TYPE_CHECKING:
-    from autoplan.plan import Plan
 
 UNPINNED = "without pins"
 NO_PROFILE = "This plan was saved without a profile. Plan again to see what each axis does, and what is dearest."
@@ -20,9 +16,11 @@ ALL_SPLIT = "Every op has a rule, so none is forced to run replicated."
 def summary(plan: Plan) -> str:
     return paragraphs(
         _headline(plan, with_causes=True),
+        tables.stages(plan),
         tables.layouts(plan),
         tables.collectives(plan),
         tables.replicated_ops(plan),
+        tables.runners_up(plan),
         tables.alternatives(plan),
         price_of_pins(plan),
     )
@@ -32,6 +30,7 @@ def explanation(plan: Plan) -> str:
     return paragraphs(
         _headline(plan, with_causes=False),
         tables.axes(plan),
+        tables.stages(plan),
         tables.time_by_cause(plan),
         tables.memory_by_cause(plan),
         tables.layouts(plan),
@@ -39,9 +38,10 @@ def explanation(plan: Plan) -> str:
         tables.collectives(plan),
         tables.dearest_collectives(plan),
         tables.replicated_ops(plan, ALL_SPLIT),
+        tables.runners_up(plan),
         tables.alternatives(plan),
         price_of_pins(plan),
-        [] if plan.profile else [NO_PROFILE],
+        [] if sentence(plan) else [NO_PROFILE],
     )
 
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-from autoplan.report.names import folded, pattern_of, short_line
+from autoplan.plan import Plan
+from autoplan.report.names import folded, layer_of, pattern_of, short_line
+from autoplan.report.stages import ranks_of, whole_profile
 from autoplan.report.text import Table
 from autoplan.report.wording import use_of
 from cost_models import format_bytes, format_seconds
-
-if TYPE_CHECKING:
-    from autoplan.plan import Plan
 
 DEAREST = 10
 PARTS = ("compute", "recompute", "communication")
@@ -28,7 +27,7 @@ class Predicted(Protocol):
 
 
 def cause_name(cause: str) -> str:
-    return "exposed communication" if cause == "communication" else cause
+    return {"communication": "exposed communication", "bubble": "pipeline bubble"}.get(cause, cause)
 
 
 def axis_name(plan: Plan, axis: int) -> str:
@@ -40,12 +39,56 @@ def share(part: float, whole: float) -> str:
 
 
 def axes(plan: Plan) -> Table:
+    profile = whole_profile(plan)
     rows = [
-        (axis_name(plan, index), str(axis.devices), "network" if axis.nodes > 1 else "inside a node", use_of(axis))
-        for index, axis in enumerate(plan.profile.axes if plan.profile else ())
+        (
+            axis_name(plan, index),
+            str(axis.devices),
+            "network" if axis.nodes > 1 else "inside a node",
+            use_of(axis),
+            axis.attention,
+        )
+        for index, axis in enumerate(profile.axes if profile else ())
         if axis.devices > 1
     ]
-    return Table(("Axis", "Devices", "Link", "Use"), rows, {1})
+    return Table(("Axis", "Devices", "Link", "Use", "Attention split by"), rows, {1})
+
+
+def stages(plan: Plan) -> Table:
+    """Times are for one microbatch, and memory is that of the stage's rank."""
+    rows = []
+    for index, stage in enumerate(plan.pipeline.stages if plan.pipeline else ()):
+        assert plan.pipeline is not None
+        times = map(format_seconds, (stage.forward_s, stage.backward_s, stage.send_s))
+        rank = index % ranks_of(plan, plan.pipeline)
+        rows.append((str(index), str(rank), *times, format_bytes(stage.peak_memory_bytes), contents(stage.parameters)))
+    return Table(("Stage", "Rank", "Forward", "Backward", "Send", "Rank's peak", "Holds"), rows, {0, 1, 2, 3, 4, 5})
+
+
+def contents(parameters: Sequence[str]) -> str:
+    """The layers and other modules that some parameters are of."""
+    groups: dict[str, dict[str, None]] = {}
+    for name in parameters:
+        module = layer_of(name) or name.rpartition(".")[0] or name
+        groups.setdefault(pattern_of(module), {})[module] = None
+    return ", ".join(folded(list(names), is_all=False) for names in groups.values())
+
+
+def runners_up(plan: Plan) -> Table:
+    rows = [
+        (
+            " x ".join(map(str, each.mesh)),
+            "-" if each.pipeline_axis is None else f"{each.stages} on axis {each.pipeline_axis}",
+            str(each.microbatches),
+            "-" if each.step_time_s is None else format_seconds(each.step_time_s),
+            "-" if each.peak_memory_bytes is None else format_bytes(each.peak_memory_bytes),
+            each.verdict,
+        )
+        for each in plan.runners_up
+    ]
+    return Table(
+        ("Runners-up", "Stages", "Microbatches", "Predicted step", "Predicted memory", "Why not"), rows, {2, 3, 4}
+    )
 
 
 def time_by_cause(plan: Plan) -> Table:
@@ -78,12 +121,15 @@ def layouts(plan: Plan) -> Table:
 
 
 def time_by_module(plan: Plan) -> Table:
-    modules = sorted(plan.profile.modules if plan.profile else (), key=lambda module: -sum(module.time_s.values()))
+    profile = whole_profile(plan)
+    modules = sorted(profile.modules if profile else (), key=lambda module: -sum(module.time_s.values()))
     rows = [
         (each.name or "(model)", *(format_seconds(each.time_s.get(cause, 0)) for cause in PARTS), each.activations)
         for each in modules[:DEAREST]
     ]
-    return Table(("Dearest modules", "Compute", "Recompute", "Exposed", "Activations"), rows, {1, 2, 3})
+    return Table(
+        (f"Dearest modules{_over_stages(plan)}", "Compute", "Recompute", "Exposed", "Activations"), rows, {1, 2, 3}
+    )
 
 
 def collective_totals(plan: Plan) -> dict[tuple[int, str], tuple[int, int]]:
@@ -104,6 +150,7 @@ def collectives(plan: Plan) -> Table:
 
 
 def dearest_collectives(plan: Plan) -> Table:
+    profile = whole_profile(plan)
     rows = [
         (
             f"{each.kind} in {'backward' if each.backward else 'forward'}",
@@ -114,9 +161,13 @@ def dearest_collectives(plan: Plan) -> Table:
             format_seconds(each.exposed_s),
             f"{each.tensor} ({each.line})" if each.line else each.tensor,
         )
-        for each in (plan.profile.dearest[:DEAREST] if plan.profile else ())
+        for each in (profile.dearest[:DEAREST] if profile else ())
     ]
-    return Table(("Dearest collectives", "Axis", "Count", "Size", "On the link", "Exposed", "Of"), rows, {2, 3, 4, 5})
+    return Table(
+        (f"Dearest collectives{_over_stages(plan)}", "Axis", "Count", "Size", "On the link", "Exposed", "Of"),
+        rows,
+        {2, 3, 4, 5},
+    )
 
 
 def replicated_ops(plan: Plan, otherwise: str = "") -> Table:
@@ -146,6 +197,10 @@ def side_by_side(plans: Sequence[tuple[str, bool, Predicted]]) -> Table:
     ]
     heading = ("Plan", "Fits", "Predicted step", f"Ratio to {first}", "Communication", "Predicted memory")
     return Table(heading, rows, {2, 3, 4, 5})
+
+
+def _over_stages(plan: Plan) -> str:
+    return "" if plan.pipeline is None else ", in all microbatches" + " and stages" * (len(plan.pipeline.stages) > 1)
 
 
 def _largest_first(amounts: Mapping[str, float]) -> list[tuple[str, float]]:

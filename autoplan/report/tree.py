@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from autoplan.plan import Plan
 from autoplan.report.names import pattern_of, ranges
-
-if TYPE_CHECKING:
-    from autoplan.plan import Plan
 
 DEEPEST = 24
 

@@ -5,21 +5,23 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from autoplan.plan import AxisUse, Plan, Recomputed
+from autoplan.plan import AxisUse, Pipeline, Plan, Recomputed
+from autoplan.report.stages import whole_profile
 
 # An axis is not said to do what it does for less than this share of the work.
 LEAST_SHARE = 0.1
+_SCHEDULES = {"1f1b": "1F1B", "interleaved": "interleaved 1F1B", "gpipe": "GPipe"}
 _SHARDED = {"fsdp": "FSDP", "zero2": "ZeRO-2", "zero1": "ZeRO-1"}
 
 
 def sentence(plan: Plan) -> str:
     """Empty for a plan that was saved without a profile."""
-    if plan.profile is None:
+    if (profile := whole_profile(plan)) is None:
         return ""
-    text = ", ".join([*_axes(plan.profile.axes), *_recomputation(plan.profile.recomputed)]) or "one device"
+    text = ", ".join(
+        [*(_axes(profile.axes) or ["one device"]), *_steps(plan.pipeline), *_recomputation(profile.recomputed)]
+    )
     return text[0].upper() + text[1:]
 
 
@@ -62,6 +64,14 @@ def _axes(axes: Sequence[AxisUse]) -> list[str]:
         crossed |= nodes > 1
         phrases.append(f"{use} {where}")
     return phrases
+
+
+def _steps(pipeline: Pipeline | None) -> list[str]:
+    if pipeline is None:
+        return []
+    microbatches = f"{pipeline.microbatches} microbatch{'es' * (pipeline.microbatches > 1)}"
+    stages = len(pipeline.stages)
+    return [f"{microbatches} through {stages} stages ({_SCHEDULES[pipeline.schedule]})" if stages > 1 else microbatches]
 
 
 def _within_nodes(axes: Sequence[AxisUse]) -> int:

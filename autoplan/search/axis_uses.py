@@ -15,6 +15,8 @@ from autoplan.search.costs import Machine, kernel_of
 from autoplan.search.space import Analysis
 from cost_models import Streaming
 
+_ATTENTION = ("batch", "heads", "sequence", "width")
+
 
 def axis_uses(analysis: Analysis, sharding: Sharding, machine: Machine) -> list[AxisUse]:
     graph = analysis.graph
@@ -22,12 +24,14 @@ def axis_uses(analysis: Analysis, sharding: Sharding, machine: Machine) -> list[
     weighted = [node for node in heavy if not graph.weights.isdisjoint(node.inputs)]
     work = {node: _flops(node) for node in weighted or heavy}
     rows = max((node.outputs[0].shape[0] for node in graph.of_kind("input") if node.outputs[0].shape), default=1)
+    attentions = [node for node in heavy if node.target is ops.attention]
     uses = []
     for axis, group in enumerate(machine.groups):
         splits: Counter[str] = Counter()
         for node, flops in work.items():
             splits[_split_by(analysis, node, sharding, axis, rows)] += flops
         moved = _moved_bytes(graph, sharding, axis)
+        queries = Counter(sharding.strategies[node].inputs[0][axis] for node in attentions).most_common(1)
         uses.append(
             AxisUse(
                 devices=group.size,
@@ -36,6 +40,7 @@ def axis_uses(analysis: Analysis, sharding: Sharding, machine: Machine) -> list[
                 weights=_weight_handling(graph, sharding, axis, moved),
                 sequence_parallel=moved["activations", "reduce_scatter", False]
                 > moved["activations", "all_reduce", False],
+                attention=next((_ATTENTION[x.dim] if isinstance(x, Split) else "nothing" for x, _ in queries), ""),
             )
         )
     return uses

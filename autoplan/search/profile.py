@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from autoplan import ops
+from autoplan.buckets import PACKING
 from autoplan.graph import Graph, Node, Value
 from autoplan.layout_text import format_layout
 from autoplan.overlap import HEAVY
@@ -18,6 +20,7 @@ from autoplan.search.attribution import module_names, parameter_names
 from autoplan.search.axis_uses import axis_uses
 from autoplan.search.costs import Machine
 from autoplan.search.estimate import Span, step_times, with_host_wait
+from autoplan.search.exchanges import exchanges
 from autoplan.search.memory import Cause, walk
 from autoplan.search.space import Analysis
 
@@ -25,6 +28,18 @@ SLICES = 320
 MOST_COLLECTIVES = 16
 MOST_MODULES = 200
 POINTWISE = "pointwise ops"
+
+
+class _Event(NamedTuple):
+    """A span, with the collective that it is for, if any."""
+
+    step: int
+    cause: str
+    start: float
+    seconds: float
+    kind: str = ""
+    axis: int = 0
+    nbytes: int = 0
 
 
 def profile_of(analysis: Analysis, sharding: Sharding, steps: list[Step], machine: Machine) -> Profile:
@@ -35,20 +50,20 @@ def profile_of(analysis: Analysis, sharding: Sharding, steps: list[Step], machin
     walk(graph, steps, machine, history)
     parameters = parameter_names(graph)
     modules = module_names(graph, parameters)
-    clock = _Clock(spans, seconds, len(steps))
+    events = list(_events(spans, steps, sharding, machine))
+    clock = _Clock(events, seconds, len(steps))
     patterns = {node: pattern_of(name) for node, name in modules.items()}
-    causes: dict[str, list[Span]] = defaultdict(list)
-    axes: dict[str, list[Span]] = defaultdict(list)
-    for span in spans:
-        move = steps[span.step].move
-        (axes[str(move.axis)] if span.cause == "link" and move else causes[span.cause]).append(span)
+    causes: dict[str, list[_Event]] = defaultdict(list)
+    axes: dict[str, list[_Event]] = defaultdict(list)
+    for event in events:
+        (axes[str(event.axis)] if event.cause == "link" else causes[event.cause]).append(event)
     device = {cause: clock.busy(found) for cause, found in causes.items() if cause != "optimizer"}
     backward = next((index for index, step in enumerate(steps) if step.moment.backward), len(steps))
     return Profile(
         axes=axis_uses(analysis, sharding, machine),
         recomputed=_recomputed(graph, sharding, modules),
-        modules=_module_costs(graph, sharding, steps, spans, patterns),
-        dearest=_dearest(graph, steps, spans, machine, parameters, patterns),
+        modules=_module_costs(graph, sharding, steps, events, patterns),
+        dearest=_dearest(graph, steps, events, parameters, patterns),
         device={cause: series for cause, series in (device | {"optimizer": clock.optimizer()}).items() if any(series)},
         links={axis: clock.busy(found) for axis, found in sorted(axes.items())},
         memory=clock.fullest(history),
@@ -56,10 +71,30 @@ def profile_of(analysis: Analysis, sharding: Sharding, steps: list[Step], machin
     )
 
 
+def _events(spans: Sequence[Span], steps: Sequence[Step], sharding: Sharding, machine: Machine) -> Iterator[_Event]:
+    """The exchanges that an op makes as it runs are drawn at its end."""
+    for span in spans:
+        node, move, inputs = steps[span.step][:3]
+        if move:
+            nbytes = machine.move_bytes(inputs[0].value, move) if span.cause == "link" else 0
+            yield _Event(*span, move.kind, move.axis, nbytes)
+        elif (strategy := sharding.strategies.get(node)) and (sent := exchanges(node, strategy.inputs, machine.mesh)):
+            exchanging, total = min(span.seconds, machine.exchange_time(node, strategy)), sum(n for _, n in sent) or 1
+            yield _Event(span.step, span.cause, span.start, span.seconds - exchanging)
+            start = span.start + span.seconds - exchanging
+            for axis, nbytes in sent:
+                seconds = exchanging * nbytes / total
+                for cause in ("link", "communication"):
+                    yield _Event(span.step, cause, start, seconds, "all_to_all", axis, nbytes)
+                start += seconds
+        elif span.seconds:
+            yield _Event(*span)
+
+
 class _Clock:
     """Counts in slices of the step. Time spent waiting for the host is spread evenly over forward and backward."""
 
-    def __init__(self, spans: Sequence[Span], seconds: Mapping[str, float], steps: int) -> None:
+    def __init__(self, spans: Sequence[_Event], seconds: Mapping[str, float], steps: int) -> None:
         ends = np.zeros(steps + 1)
         for span in spans:
             if span.cause not in ("link", "optimizer"):
@@ -70,7 +105,7 @@ class _Clock:
         # Of each step, and last of the optimizer's.
         self.starts = ends * self.scale
 
-    def busy(self, spans: Sequence[Span]) -> list[int]:
+    def busy(self, spans: Sequence[_Event]) -> list[int]:
         starts, lengths = (np.array(x) * self.scale for x in zip(*((s.start, s.seconds) for s in spans), strict=True))
         order = np.argsort(starts, kind="stable")
         return _cover(starts[order], lengths[order])
@@ -117,7 +152,7 @@ def _recomputed(graph: Graph, sharding: Sharding, modules: Mapping[Node, str]) -
 
 
 def _module_costs(
-    graph: Graph, sharding: Sharding, steps: Sequence[Step], spans: Sequence[Span], patterns: Mapping[Node, str]
+    graph: Graph, sharding: Sharding, steps: Sequence[Step], spans: Sequence[_Event], patterns: Mapping[Node, str]
 ) -> list[ModuleCost]:
     seconds: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for span in spans:
@@ -147,16 +182,18 @@ def _module_costs(
 def _dearest(
     graph: Graph,
     steps: Sequence[Step],
-    spans: Sequence[Span],
-    machine: Machine,
+    events: Sequence[_Event],
     parameters: Mapping[Value, str],
     patterns: Mapping[Node, str],
 ) -> list[Traffic]:
-    def tensor_and_line(value: Value) -> tuple[str, str]:
+    def tensor_and_line(step: Step) -> tuple[str, str]:
+        value = step.inputs[0].value
+        if step.move is None:
+            return f"rows exchanged inside {patterns[step.node] or 'the model'}", short_line(step.node.line)
+        if step.node.target in PACKING:
+            return f"buckets of small {'weights' if step.move.kind == 'all_gather' else 'gradients'}", ""
         if value in parameters:
             return "gradient of " * (value not in graph.weights) + pattern_of(parameters[value]), ""
-        if value not in graph.producers:
-            return "buckets of small tensors", ""
         node = graph.producers[value][0]
         if node.kind != "op":
             return f"{node.kind} {pattern_of(node.label)}", ""
@@ -165,17 +202,15 @@ def _dearest(
 
     totals: dict[tuple[str, int, bool, str], Counter[str]] = defaultdict(Counter)
     lines: dict[str, str] = {}
-    for span in spans:
-        step = steps[span.step]
-        if step.move and span.cause in ("link", "communication"):
-            value = step.inputs[0].value
-            tensor, line = tensor_and_line(value)
+    for event in events:
+        if event.kind and event.cause in ("link", "communication"):
+            tensor, line = tensor_and_line(step := steps[event.step])
             lines.setdefault(tensor, line)
-            total = totals[step.move.kind, step.move.axis, step.moment.backward, tensor]
-            if span.cause == "link":
-                total.update({"count": 1, "bytes": machine.move_bytes(value, step.move), "link_s": span.seconds})
+            total = totals[event.kind, event.axis, step.moment.backward, tensor]
+            if event.cause == "link":
+                total.update({"count": 1, "bytes": event.nbytes, "link_s": event.seconds})
             else:
-                total.update({"exposed_s": span.seconds})
+                total.update({"exposed_s": event.seconds})
     ranked = sorted(totals.items(), key=lambda item: (-item[1]["exposed_s"], -item[1]["link_s"]))
     return [
         Traffic(
