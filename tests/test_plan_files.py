@@ -51,20 +51,19 @@ def edited(plan, **strategies):
 
 
 CHANGES = {
-    "other input shapes": lambda plan: (plan, 6),
-    "strategy for tanh is not one that is allowed": lambda plan: (edited(plan, tanh="P,P -> P,P"), 8),
-    "program cannot be read": lambda plan: (edited(plan, tanh="R,R"), 8),
-    "moves for .* do not lead": lambda plan: (edited(plan, tanh="R,R -> R,R"), 8),
-    "for a mesh of": lambda plan: (plan.model_copy(update={"mesh": plan.mesh.of((4, 8))}), 8),
+    "strategy for tanh is not one that is allowed": lambda plan: edited(plan, tanh="P,P -> P,P"),
+    "program cannot be read": lambda plan: edited(plan, tanh="R,R"),
+    "moves for .* do not lead": lambda plan: edited(plan, tanh="R,R -> R,R"),
+    "would leave an axis": lambda plan: plan.model_copy(update={"mesh": plan.mesh.of((1, 4))}),
 }
 
 
 @pytest.mark.parametrize(("reason", "change"), CHANGES.items())
 @ranks(2, 2)
 def test_a_plan_that_no_longer_applies_is_solved_again_with_a_notice(reason, change, plan, mesh):
-    (stale, rows), alone, model = change(plan), mlp(16, 32, 8), mlp(16, 32, 8)
+    stale, alone, model = change(plan), mlp(16, 32, 8), mlp(16, 32, 8)
     model.load_state_dict(alone.state_dict())
-    batches = float_batches(rows, 16)
+    batches = float_batches(8, 16)
     with pytest.warns(autoplan.Notice, match=f"{reason}.*keeping its parameters' layouts"):
         autoplan.parallelize(model, mesh, *batches[0], plan=stale)
     assert autoplan.get_plan(model).parameters == plan.parameters

@@ -123,7 +123,7 @@ class _Function:
         if _is_imported_by_name(target):
             self.imports.add(f"from {target.__module__} import {target.__name__}")
             return target.__name__
-        if getattr(ops, target.__name__, None) is target:
+        if target in vars(ops).values():
             self.imports.add("from autoplan import ops")
             return f"ops.{target.__name__}"
         return target.__name__ if target.__module__ == "builtins" else f"torch.{target.__name__}"
