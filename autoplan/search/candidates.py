@@ -3,17 +3,33 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import solver
 from autoplan import progress
 from autoplan.overlap import program_order
-from autoplan.schedule import Sharding, Step
+from autoplan.schedule import Sharding
+from autoplan.search.bucketing import with_buckets
 from autoplan.search.estimate import step_times, with_host_wait
 from autoplan.search.formulation import Decision
 from autoplan.search.memory import Usage, walk
 from autoplan.search.space import Space
+
+
+@dataclass(frozen=True, eq=False)
+class Finished:
+    """A plan as it will run."""
+
+    space: Space
+    sharding: Sharding
+
+    @cached_property
+    def seconds(self) -> float:
+        with progress.phase("estimating"):
+            graph, machine = self.space.graph, self.space.machine
+            times = step_times(graph, self.sharding, program_order(graph, self.sharding), machine)
+            return sum(with_host_wait(*times).values())
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,25 +41,23 @@ class Candidate:
     decision: Decision
     # In the ILP's linear model.
     cost: float
+    _finished: dict[float, Finished] = field(default_factory=dict)
 
     @cached_property
     def sharding(self) -> Sharding:
         return self.decision.sharding(self.space, self.lookahead)
 
     @cached_property
-    def steps(self) -> list[Step]:
-        return program_order(self.space.graph, self.sharding)
-
-    @cached_property
-    def step_time(self) -> float:
-        with progress.phase("estimating"):
-            times = step_times(self.space.graph, self.sharding, self.steps, self.space.machine)
-            return sum(with_host_wait(*times).values())
-
-    @cached_property
     def usage(self) -> Usage:
         with progress.phase("checking memory"):
-            return walk(self.space.graph, self.steps, self.space.machine)
+            return walk(self.space.graph, program_order(self.space.graph, self.sharding), self.space.machine)
+
+    def finished(self, memory: float) -> Finished:
+        if memory not in self._finished:
+            with progress.phase("estimating"):
+                sharding = with_buckets(self.space.graph, self.sharding, self.space.machine, memory)
+            self._finished[memory] = Finished(self.space, sharding)
+        return self._finished[memory]
 
     def shares_walk(self, twin: Candidate) -> None:
         """`twin` is the same plan, in another space."""

@@ -14,6 +14,7 @@ from autoplan.layout import Layout
 from autoplan.schedule import Move, Sharding
 from autoplan.search.hiding import Hiding
 from autoplan.search.memory_rows import MemoryRows
+from autoplan.search.move_times import move_times
 from autoplan.search.moves import MoveTable, move_table
 from autoplan.search.space import OFF, Family, Flow, Space
 
@@ -52,11 +53,12 @@ class Formulation:
         choices = [np.zeros(len(options)) for options in allowed]
         for family in space.families:
             choices[family.choice] += [len(family.nodes) * family.times[option] for option in allowed[family.choice]]
+        timer = move_times(space.graph, space.machine)
         self.tables, times, networks = [], [], []
         for flow in space.flows:
             sources, sinks = self._ends(flow)
             self.tables.append(table := self._table(flow, sources, sinks) if sinks else _NO_MOVES)
-            times.append(space.move_times.of(flow.values[0], table))
+            times.append(timer.of(flow.values[0], table))
             ports = ([_port(end, table) for end in ends if sinks] for ends in (sources, sinks))
             networks.append(solver.Network(table.arcs, hiding.costs(flow, times[-1]), *ports))
         self.problem = solver.Problem(choices, networks, (), hiding.surcharges(allowed, self.tables, times))

@@ -10,7 +10,8 @@ import numpy as np
 import solver
 from autoplan.graph import Value
 from autoplan.overlap import HEAVY
-from autoplan.search.moves import MoveTable, Times
+from autoplan.search.move_times import Times
+from autoplan.search.moves import MoveTable
 from autoplan.search.space import Flow, Space
 
 # Were hidden collectives free, the search would add traffic that buys nothing.

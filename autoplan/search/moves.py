@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property, lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
-from autoplan.graph import Value
 from autoplan.layout import Layout, Placement, R, Shape, Split, chains, is_consistent, replicated
 from autoplan.schedule import Move, State
-from autoplan.search.costs import Machine
 
 
 class MoveTable:
@@ -28,36 +25,6 @@ class MoveTable:
     @cached_property
     def numbers(self) -> dict[Move, int]:
         return {move: number for number, move in enumerate(self.moves)}
-
-
-class Times(NamedTuple):
-    """For each move of a table: its copies on the device, its time on a link, and whether that link leaves the node."""
-
-    copying: np.ndarray
-    sending: np.ndarray
-    leaves_node: np.ndarray
-
-
-class MoveTimes:
-    """Times each change of layout once for all tensors of a shape and type."""
-
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
-        self._tables: dict[Hashable, Times] = {}
-        self._moves: dict[Hashable, dict[tuple[Layout, Layout], tuple[float, float, bool]]] = defaultdict(dict)
-
-    def of(self, value: Value, table: MoveTable) -> Times:
-        kind = (value.shape, value.dtype)
-        if (kind, table) not in self._tables:
-            known, rows = self._moves[kind], []
-            for move in table.moves:
-                change = (move.source.layout, move.target.layout)
-                if (row := known.get(change)) is None:
-                    copying, sending = self.machine.move_time(value, move)
-                    row = known[change] = (copying, sending, sending > 0 and self.machine.link(move))
-                rows.append(row)
-            self._tables[kind, table] = Times(*np.array(rows, dtype=float).reshape(-1, 3).T)
-        return self._tables[kind, table]
 
 
 @lru_cache(maxsize=1024)

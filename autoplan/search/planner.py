@@ -1,4 +1,4 @@
-"""From a graph and the user's options to a `Plan`: by search, or by checking and costing a saved one."""
+"""From a graph and the user's options to a `Plan`, by search."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ class Planner:
             outcome = self._fitting(space, limits) or self._smallest(space, limits)
             if self.options.strategy == "auto" and outcome.best.overshoot(limits.memory) <= HOPELESS * limits.memory:
                 outcome = self._or_a_recipe(outcome, limits._replace(deadline=math.inf))
-            return self.plan_of(outcome.best.sharding, self._report(space, outcome))
+            return self.plan_of(outcome.best.finished(limits.memory).sharding, self._report(space, outcome))
 
     def _or_a_recipe(self, searched: Outcome, limits: Limits) -> Outcome:
         """The ILP's overlap and memory are linear, and its time may have run out, so a recipe could be faster.
@@ -83,14 +83,14 @@ class Planner:
         chosen, machine = searched, self.machine()
         margin = FUSED_MARGIN if machine.fused else HIDDEN_MARGIN if self._lookaheads[0] else -1e-9
         for name, recipe in RECIPES.items():
-            to_beat = math.inf if chosen.best.overshoot(limits.memory) else chosen.best.step_time
+            to_beat = math.inf if chosen.best.overshoot(limits.memory) else chosen.best.finished(limits.memory).seconds
             wanted = max(to_beat, chosen.best.cost) * (1 + margin)
             if searched.bound >= wanted or not recipe.applies_to(machine.mesh):
                 continue
             with progress.phase("trying recipes"):
                 rival = self.space(name)
                 found = self._fitting(rival, limits, wanted) if least_compute(rival) < wanted else None
-            if found is not None and found.best.step_time < to_beat:
+            if found is not None and found.best.finished(limits.memory).seconds < to_beat:
                 bound = searched.bound if searched.bound <= found.best.cost else least_compute(self.space())
                 why = searched.cut_short or f"the {name} recipe, which beat the ILP's optimum"
                 chosen = replace(found, bound=bound, cut_short=why)

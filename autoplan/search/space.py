@@ -18,7 +18,6 @@ from autoplan.rules.rule import bind
 from autoplan.schedule import Move, Sharding
 from autoplan.search.costs import Machine
 from autoplan.search.dimensions import Dimensions
-from autoplan.search.moves import MoveTimes
 from autoplan.search.recompute import Recomputation
 from autoplan.search.repeats import Run, find_runs
 
@@ -129,7 +128,6 @@ class Space:
         self.analysis, self.machine, self.demands = analysis, machine, demands
         self.graph = analysis.graph
         self.narrowing: Narrowing | None = None
-        self.move_times = MoveTimes(machine)
         self.family_of: dict[Node, Family] = {}
         # The family that leads each choice.
         self.choices: list[Family] = []
@@ -185,7 +183,7 @@ class Space:
 
     def layered(self, around: Sharding) -> Space:
         space = Space(self.analysis, self.machine, self.demands, True, around)
-        space.narrowing, space.move_times = self.narrowing, self.move_times
+        space.narrowing = self.narrowing
         return space
 
     def _add(self, node: Node) -> None:

@@ -1,0 +1,62 @@
+"""What the moves of a table take, for a tensor of some shape."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from autoplan.graph import Graph, Value
+from autoplan.layout import Layout
+from autoplan.schedule import Move
+from autoplan.search.bucketing import bucket_sizes, shared_move_time
+from autoplan.search.costs import Machine
+from autoplan.search.moves import MoveTable
+
+_latest: WeakKeyDictionary[Graph, MoveTimes] = WeakKeyDictionary()
+
+
+class Times(NamedTuple):
+    """For each move of a table: its copies on the device, its time on a link, and whether that link leaves the node."""
+
+    copying: np.ndarray
+    sending: np.ndarray
+    leaves_node: np.ndarray
+
+
+class MoveTimes:
+    """Times each change of layout once for all tensors of a shape and type."""
+
+    def __init__(self, graph: Graph, machine: Machine) -> None:
+        self.machine, self.bucket_sizes = machine, bucket_sizes(graph, machine)
+        self.bucketed = graph.weights | graph.weight_gradients
+        self._tables: dict[Hashable, Times] = {}
+        self._moves: dict[Hashable, dict[tuple[Layout, Layout], tuple[float, float, bool]]] = defaultdict(dict)
+
+    def of(self, value: Value, table: MoveTable) -> Times:
+        kind = (value.shape, value.dtype, value in self.bucketed)
+        if (kind, table) not in self._tables:
+            known, rows = self._moves[kind], []
+            for move in table.moves:
+                change = (move.source.layout, move.target.layout)
+                if (row := known.get(change)) is None:
+                    copying, sending = self._time(value, move)
+                    row = known[change] = (copying, sending, sending > 0 and self.machine.link(move))
+                rows.append(row)
+            self._tables[kind, table] = Times(*np.array(rows, dtype=float).reshape(-1, 3).T)
+        return self._tables[kind, table]
+
+    def _time(self, value: Value, move: Move) -> tuple[float, float]:
+        if value in self.bucketed:
+            return shared_move_time(self.machine, value, move, self.bucket_sizes)
+        return self.machine.move_time(value, move)
+
+
+def move_times(graph: Graph, machine: Machine) -> MoveTimes:
+    """The searches of a graph on one machine follow each other, and share their times."""
+    if graph not in _latest or _latest[graph].machine != machine:
+        _latest[graph] = MoveTimes(graph, machine)
+    return _latest[graph]
