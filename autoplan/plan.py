@@ -44,7 +44,7 @@ _WORD = BeforeValidator(plain_word)
 Word = Annotated[str, _WORD]
 _SPELLING = Field(json_schema_extra={"pattern": r"^(R|P|Pmax|S-?[0-9]+(/[0-9]+)?(:[0-9]+)?(@[0-9]+)?)$"})
 Placements = Annotated[list[Annotated[str, AfterValidator(_check_placement), _SPELLING]], Field(max_length=MOST_AXES)]
-Amount = Annotated[float, Field(ge=0, lt=1e30)]
+Amount = Annotated[float, Field(ge=0, lt=1e15, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=0, lt=2**80)]
 Bytes = Annotated[Count, BeforeValidator(_size)]
 Share = Annotated[float, Field(ge=0, le=1)]

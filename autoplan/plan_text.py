@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections import Counter
 from typing import Any, TypeVar
 
@@ -43,6 +44,8 @@ def read_plan(path: str | os.PathLike[str], model: type[P], newest_version: int)
     if not isinstance(data, dict) or not data.keys() & {"format_version", "program"}:
         raise InputError(f"The file {name} is not a plan: it has no format_version.")
     version = data.get("format_version")
+    if isinstance(version, str) and re.fullmatch(r"\s*[0-9]{1,9}\s*", version):
+        version = int(version)
     if isinstance(version, (int, float)) and version > newest_version:
         raise InputError(
             f"The plan {name} has format version {str(version)[:20]}, newer than this autoplan reads. Upgrade it."
@@ -50,7 +53,7 @@ def read_plan(path: str | os.PathLike[str], model: type[P], newest_version: int)
     # An editor finds the schema by this key.
     data.pop("$schema", None)
     try:
-        return model.model_validate({"format_version": None} | data)
+        return model.model_validate(data | {"format_version": version})
     except ValidationError as error:
         raise InputError(f"The plan {name} is not valid:\n{describe_problems(error, model)}") from None
 

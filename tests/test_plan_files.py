@@ -82,7 +82,7 @@ def test_a_plan_as_an_editor_saves_it_reads_the_same(plan, tmp_path, encoding):
 def test_keys_and_words_may_be_in_any_case_and_sizes_may_have_units(plan, tmp_path):
     data = plan.model_dump(mode="json")
     data["settings"] |= {"strategy": "Auto", "memory_bytes": "80 GB"}
-    data["solver"]["status"] = "OPTIMAL"
+    data["format_version"], data["solver"]["status"] = "1", "OPTIMAL"
     data["cluster"]["inter_node"] = {"Bandwidth": "400 Gb/s", "LATENCY": "5 us"}
     for name in ("mesh", "settings", "estimate", "solver", "cluster", "program"):
         data[name] = {key.upper(): item for key, item in data[name].items()}

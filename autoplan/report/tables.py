@@ -204,4 +204,4 @@ def _over_stages(plan: Plan) -> str:
 
 
 def _largest_first(amounts: Mapping[str, float]) -> list[tuple[str, float]]:
-    return sorted((item for item in amounts.items() if item[1]), key=lambda item: -item[1])
+    return sorted((item for item in amounts.items() if item[1]), key=lambda item: (-item[1], item[0]))

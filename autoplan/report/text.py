@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from rich.cells import cell_len
+
 MOST_ROWS = 40
 LONGEST_CELL = 400
 
@@ -41,12 +43,10 @@ def shortened(text: str) -> str:
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
     """The first row is the heading. Columns in `right` hold numbers."""
     cells = [[printable(shortened(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    aligned = (
-        (
-            cell.rjust(width) if index in right else cell.ljust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in cells
-    )
-    return ["  ".join(row).rstrip() for row in aligned]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+
+    def padded(column: int, cell: str) -> str:
+        padding = " " * (widths[column] - cell_len(cell))
+        return padding + cell if column in right else cell + padding
+
+    return ["  ".join(padded(*each) for each in enumerate(row)).rstrip() for row in cells]
