@@ -20,11 +20,14 @@ from autoplan.errors import (
 
 if TYPE_CHECKING:
     from autoplan.api import get_plan, make_plan, parallelize, step
+    from autoplan.listing import program_source
     from autoplan.mixture import experts
+    from autoplan.pipeline.residence import gathered
     from autoplan.plan import Plan
     from autoplan.rules import check_rule, register_rule
-    from autoplan.runtime.eager import gathered
     from autoplan.verification import Verification, verify
+    from autoplan.weights.gathering import full_state_dict
+    from autoplan.weights.pretrained import load_weights
 
 __all__ = [
     "CaptureError",
@@ -39,10 +42,13 @@ __all__ = [
     "Verification",
     "check_rule",
     "experts",
+    "full_state_dict",
     "gathered",
     "get_plan",
+    "load_weights",
     "make_plan",
     "parallelize",
+    "program_source",
     "register_rule",
     "step",
     "verify",
@@ -54,8 +60,11 @@ _HOMES = {
     **dict.fromkeys(("check_rule", "register_rule"), "rules"),
     **dict.fromkeys(("Verification", "verify"), "verification"),
     "Plan": "plan",
+    "full_state_dict": "weights.gathering",
+    "load_weights": "weights.pretrained",
     "experts": "mixture",
-    "gathered": "runtime.eager",
+    "gathered": "pipeline.residence",
+    "program_source": "listing",
 }
 
 

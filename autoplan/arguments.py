@@ -32,22 +32,24 @@ def check_parallelizable(model: Any) -> None:
     check_model(model)
     if isinstance(model.forward, ParallelForward) or any(isinstance(x, DTensor) for x in model.parameters()):
         raise InputError("The model is parallel already. Parallelize it once, with autoplan alone.")
-    if empty := [name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta]:
-        raise InputError(f"{empty[0]!r} is on the meta device. parallelize needs weights; make_plan does not.")
     starts: dict[int, str] = {}
     for name, parameter in model.named_parameters():
-        if parameter.numel() and starts.setdefault(parameter.data_ptr(), name) != name:
+        if parameter.numel() and not parameter.is_meta and starts.setdefault(parameter.data_ptr(), name) != name:
             raise InputError(
                 f"{starts[parameter.data_ptr()]!r} and {name!r} share memory but are two parameters, and would come "
                 "apart. Tie them by assigning one to the other."
             )
 
 
-def example_call(forward: Callable[..., Any], args: Any, kwargs: Any) -> Call:
+def check_arguments(args: Any, kwargs: Any) -> None:
     if not isinstance(args, (tuple, list, type(None))):
-        raise InputError(f"Example arguments must be a tuple, such as (x,), not {type(args).__name__}.")
+        raise InputError(f"The model's arguments must be a tuple, such as (x,), not {type(args).__name__}.")
     if not isinstance(kwargs, (Mapping, type(None))):
-        raise InputError(f"Example keyword arguments must be a dict, not {type(kwargs).__name__}.")
+        raise InputError(f"The model's keyword arguments must be a dict, not {type(kwargs).__name__}.")
+
+
+def example_call(forward: Callable[..., Any], args: Any, kwargs: Any) -> Call:
+    check_arguments(args, kwargs)
     try:
         return Call.of(positional_names(forward), tuple(args or ()), kwargs or {})
     except TypeError as error:
@@ -61,7 +63,25 @@ def with_saved_settings(options: Mapping[str, Any], saved: Plan | None) -> dict[
     defaults = saved.settings.model_dump(exclude={"memory_bytes"})
     if "cluster" not in options:
         defaults |= {"cluster": saved.cluster, "memory": saved.settings.memory_bytes}
-    return defaults | dict(options)
+    given = dict(options)
+    if saved.pipeline:
+        defaults |= {"pipeline": saved.pipeline.axis, "microbatches": saved.pipeline.microbatches}
+    # What was left to the search, the plan has settled.
+    for name in ("pipeline", "microbatches"):
+        if str(given.get(name)).strip().lower() == "auto":
+            del given[name]
+    return defaults | given
+
+
+def scale_factor(scale: Any) -> Any:
+    if isinstance(scale, torch.amp.GradScaler):
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        return scale.scale(torch.ones((), device=device))
+    if not (scale is None or isinstance(scale, (int, float)) or (torch.is_tensor(scale) and scale.numel() == 1)):
+        raise InputError(
+            f"`scale` must be a number, a tensor of one element or a GradScaler, not {type(scale).__name__}."
+        )
+    return scale
 
 
 def loss_of(output: Any) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
@@ -26,6 +27,23 @@ def _optimizer(value: Any) -> str | float:
     except (TypeError, ValueError):
         pass
     raise ValueError(f"use 'adamw', 'sgd', 'none' or the bytes of state per parameter, not {value!r}")
+
+
+def _pipeline(value: Any) -> str | int | None:
+    """An axis's name keeps its case. A command line gives an index as text."""
+    if isinstance(value, bool) or not isinstance(value, (int, str)):
+        raise ValueError(f"use 'auto', or the name or index of a mesh axis, not {value!r}")
+    if _word(value) in ("auto", "none"):
+        return "auto" if _word(value) == "auto" else None
+    return int(value) if re.fullmatch(r"\s*-?\d{1,9}\s*", str(value)) else value
+
+
+def _microbatches(value: Any) -> str | int:
+    if _word(value) == "auto":
+        return "auto"
+    if isinstance(value, (int, str)) and re.fullmatch(r"\s*\d{1,9}\s*", str(value)) and int(value) > 0:
+        return int(value)
+    raise ValueError(f"use 'auto' or a whole number from 1 on, not {value!r}")
 
 
 def _placement(item: Any) -> str:
@@ -59,6 +77,10 @@ class Options(BaseModel):
     strategy: Annotated[
         Literal["auto", "ddp", "zero1", "zero2", "fsdp", "hsdp", "tp", "fsdp+tp"], BeforeValidator(_word)
     ] = "auto"
+    pipeline: Annotated[str | int | None, PlainValidator(_pipeline)] = None
+    # None is 1 without a pipeline, and "auto" with one.
+    microbatches: Annotated[str | int, PlainValidator(_microbatches)] | None = None
+    schedule: Annotated[Literal["auto", "1f1b", "interleaved"], BeforeValidator(_word)] = "auto"
     time_limit: Annotated[float, Field(gt=0)] = 40.0
     gap: Annotated[float, Field(ge=0, lt=1)] = 0.005
 

@@ -14,12 +14,20 @@ from autoplan.plan import Mesh
 from autoplan.search.planner import Target
 from cost_models import Cluster, load_cluster, preset_for_device, with_overrides
 
+Devices = DeviceMesh | Sequence[int] | int
 
-def target_of(mesh: DeviceMesh | Sequence[int], cluster: Cluster | None) -> Target:
+
+def is_count(mesh: Devices) -> bool:
+    return isinstance(mesh, int) and not isinstance(mesh, bool)
+
+
+def target_of(mesh: Devices, cluster: Cluster | None) -> Target:
+    """A number of devices is a mesh of one axis, until the search has found a better shape."""
     if isinstance(mesh, DeviceMesh):
         described = Mesh.of(mesh.shape, mesh.mesh_dim_names)
         return Target(cluster or detect_cluster(mesh.device_type), described, tuple(mesh.mesh.flatten().tolist()))
-    return Target(cluster or detect_cluster("cuda" if torch.cuda.is_available() else "cpu"), Mesh.of(mesh))
+    described = Mesh.of((mesh,) if is_count(mesh) else mesh)
+    return Target(cluster or detect_cluster("cuda" if torch.cuda.is_available() else "cpu"), described)
 
 
 def detect_cluster(device_type: str) -> Cluster:

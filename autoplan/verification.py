@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from autoplan.api import Args, Kwargs, get_plan, parallelize
+from autoplan.api import Args, Kwargs, get_plan, parallelize, step
 from autoplan.arguments import check_parallelizable, example_call
 from autoplan.capture.module_state import read_state
 from autoplan.capture.structure import flatten, is_cache
@@ -24,6 +24,7 @@ from autoplan.launch import run_ranks
 from autoplan.options import Options
 from autoplan.plan import Mesh, Plan
 from autoplan.report.text import printable
+from autoplan.search.meshes import needs_arranging
 
 Batch = tuple[Sequence[Any], Mapping[str, Any]]
 Loss = Callable[[Any], Tensor]
@@ -56,7 +57,7 @@ class Verification:
         lines = [f"Same numbers as one device: {self.compared} tensors agree on {ranks} ranks."]
         if self.differences:
             lines = [f"{len(self.differences)} of {self.compared} tensors differ. The first is {self.differences[0]}."]
-        if not self.plan.collectives:
+        if not (self.plan.collectives or self.plan.pipeline):
             lines.append("The plan splits nothing, so this shows little. The cluster 'ideal' splits all that it can.")
         if self.dropout_turned_off:
             lines.append("Dropout was turned off in both runs.")
@@ -80,18 +81,27 @@ def verify(
     The options are those of `parallelize`, but the cluster is `ideal` unless one is given.
     """
     check_parallelizable(model)
+    if empty := [name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta]:
+        raise InputError(f"{empty[0]!r} is on the meta device. verify needs weights, to train on one device too.")
     example_call(model.forward, args, kwargs)
     if not isinstance(steps, int) or steps < 1:
         raise InputError(f"steps must be a whole number from 1 on, not {steps!r}.")
     options = options if "plan" in options else {"cluster": "ideal", **options}
-    Options.of({name: value for name, value in options.items() if name != "plan"})
+    chosen = Options.of({name: value for name, value in options.items() if name != "plan"})
+    if chosen.inputs == "local":
+        raise InputError('verify passes every rank the whole batch, so it does not take inputs="local".')
+    saved = options.get("plan")
+    saved = saved if saved is None or isinstance(saved, Plan) else Plan.load(saved)
+    stepped = needs_arranging(chosen) or bool(saved and saved.pipeline)
+    if stepped and loss:
+        raise InputError("With stages or microbatches, verify needs a model that returns its own loss.")
     shape = Mesh.of(mesh).shape
     model = _copy(model).cpu()
     turned_off = _turn_off_dropout(model)
     batches: list[Batch] = [(args or (), kwargs or {})] * steps
     try:
-        expected = train(_copy(model), batches, loss)
-        again = train(_copy(model), batches[:1], loss, seed=1)
+        expected = train(_copy(model), batches, loss, stepped=stepped)
+        again = train(_copy(model), batches[:1], loss, seed=1, stepped=stepped)
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
         raise InputError(f"The model fails on one device: {type(error).__name__}: {error}") from error
     if spoilt := [name for name, x in expected.items() if not name.startswith("output") and x.isnan().any()]:
@@ -100,41 +110,62 @@ def verify(
     expected_first = {name: expected[name] for name in again if name in expected}
     if unsteady := differences(again, expected_first, TOLERANCE[torch.float32]):
         raise InputError(f"The model draws random numbers, so two runs on one device differ too: {unsteady[0]}.")
-    results = run_ranks(math.prod(shape), _train_in_parallel, model, shape, batches, loss, options, expected)
-    found: list[str] = next((found for found, _ in results if found), [])
+    results = run_ranks(math.prod(shape), _train_in_parallel, model, shape, batches, loss, options, expected, stepped)
+    found: list[str] = next((found for found, *_ in results if found), [])
+    found += [f"{name}, which no rank has" for name in expected if all(name in absent for *_, absent in results)]
     return Verification(tuple(found), len(expected), results[0][1], turned_off)
 
 
 def _train_in_parallel(
-    model: nn.Module, shape: tuple[int, ...], batches: list[Batch], loss: Loss | None, options: Any, expected: Any
-) -> tuple[list[str], Plan]:
+    model: nn.Module,
+    shape: tuple[int, ...],
+    batches: list[Batch],
+    loss: Loss | None,
+    options: Any,
+    expected: dict[str, Tensor],
+    stepped: bool,
+) -> tuple[list[str], Plan, set[str]]:
+    """What differs, the plan, and what this rank leaves to other stages."""
+    names = dict(model.named_parameters()).keys()
     logging.getLogger("torch.distributed.tensor").setLevel(logging.ERROR)
     # Spawned ranks share the memory of the tensors that they are sent.
     model = parallelize(_copy(model), init_device_mesh("cpu", shape), *batches[0], **options)
-    got = train(model, batches, loss)
+    got = train(model, batches, loss, stepped=stepped)
+    elsewhere = [repr(name) for name in names - dict(model.named_parameters()).keys()]
+    absent = {key for key in expected if not key.startswith("output") and any(name in key for name in elsewhere)}
+    got |= {key: expected[key] for key in absent}
     # Rounding is that of the narrowest type in the graph, whatever the types of the results.
-    types = {value.dtype for variant in model.forward.variants for value in variant.capture.graph.producers}  # type: ignore[attr-defined]
-    return differences(got, expected, max(TOLERANCE.get(dtype, 0) for dtype in types)), get_plan(model)
+    variants = [*model.forward.variants, *getattr(model.forward, "drivers", ())]  # type: ignore[attr-defined]
+    types = {value.dtype for variant in variants for value in variant.capture.graph.producers}
+    return differences(got, expected, max(TOLERANCE.get(dtype, 0) for dtype in types)), get_plan(model), absent
 
 
-def train(model: nn.Module, batches: Sequence[Batch], loss: Loss | None = None, seed: int = 0) -> dict[str, Tensor]:
-    """Every output, gradient and final weight. SGD, because Adam would hide a gradient of the wrong scale."""
+def train(
+    model: nn.Module, batches: Sequence[Batch], loss: Loss | None = None, seed: int = 0, stepped: bool = False
+) -> dict[str, Tensor]:
+    """Every output, gradient and final weight. SGD, because Adam would hide a gradient of the wrong scale.
+
+    If `stepped`, it trains through `autoplan.step`, whose only output is the loss.
+    """
     trained = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
     optimizer = torch.optim.SGD([{"params": [parameter for _, parameter in trained]}], lr=LEARNING_RATE)
     seen: dict[str, Tensor] = {}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        for step, batch in enumerate(batches, 1):
+        for number, batch in enumerate(batches, 1):
             args, kwargs = copy.deepcopy(batch)
-            output = model(*args, **kwargs)
-            outputs, _ = flatten(output, drop=is_cache)
-            total = loss(output) if loss else _default_loss(outputs)
-            seen |= {f"output {name!r} in step {step}": _whole(tensor) for name, tensor in outputs.items()}
-            seen[f"the loss in step {step}"] = _whole(total)
-            total.backward()
+            if stepped:
+                total = step(model, args, kwargs)
+            else:
+                output = model(*args, **kwargs)
+                outputs, _ = flatten(output, drop=is_cache)
+                total = loss(output) if loss else _default_loss(outputs)
+                seen |= {f"output {name!r} in step {number}": _whole(tensor) for name, tensor in outputs.items()}
+                total.backward()
+            seen[f"the loss in step {number}"] = _whole(total)
             gradients = [*reversed(trained), *((f"input:{k}", x) for k, x in flatten((args, kwargs))[0].items())]
             seen |= {
-                f"the gradient of {k!r} in step {step}": _whole(x.grad) for k, x in gradients if x.grad is not None
+                f"the gradient of {k!r} in step {number}": _whole(x.grad) for k, x in gradients if x.grad is not None
             }
             optimizer.step()
             optimizer.zero_grad()

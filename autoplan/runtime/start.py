@@ -1,0 +1,82 @@
+"""What `parallelize` settles before it touches the model. Every rank checks the same, so all fail together."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from autoplan.arguments import check_parallelizable, example_call, with_saved_settings
+from autoplan.capture import Call
+from autoplan.errors import InputError, PlanMismatchError
+from autoplan.options import Options
+from autoplan.pipeline.forward import ArrangedForward
+from autoplan.plan import Plan
+from autoplan.runtime.control import Control
+from autoplan.runtime.forward import ParallelForward
+from autoplan.runtime.rank import Rank
+from autoplan.runtime.variants import VariantMaker
+from autoplan.search.arrangements import with_whole_pins
+from autoplan.search.meshes import needs_arranging
+from autoplan.search.preparation import check_plan_is_for
+from autoplan.targets import target_of
+
+Saved = Plan | str | os.PathLike[str] | None
+
+
+def forward_for(
+    model: nn.Module, mesh: DeviceMesh | None, args: Any, kwargs: Any, plan: Saved, options: Mapping[str, Any]
+) -> tuple[ParallelForward, Call | None]:
+    """The forward that the model will get, and the call of its example inputs."""
+    any_shape = mesh is None and plan is None
+    if mesh is None:
+        mesh, plan = _mesh_of_all_ranks(plan)
+    if not isinstance(mesh, DeviceMesh):
+        raise InputError(f"parallelize needs a DeviceMesh, such as init_device_mesh('cuda', (2, 4)), not {mesh!r}.")
+    control = Control(mesh)
+
+    def validate() -> tuple[ParallelForward, Call | None]:
+        check_parallelizable(model)
+        if (saved := _loaded(plan)) is not None:
+            check_plan_is_for(saved, model, tuple(mesh.shape))
+        chosen = Options.of(with_saved_settings(options, saved))
+        target = target_of(mesh, chosen.cluster)
+        chosen = with_whole_pins(chosen, None if any_shape else target.mesh)
+        maker = VariantMaker(Rank(mesh), control, target, chosen, saved)
+        is_arranged = needs_arranging(chosen) or any_shape or bool(saved and saved.pipeline)
+        forward = ArrangedForward(model, maker, any_shape) if is_arranged else ParallelForward(model, maker)
+        return forward, None if args is None and kwargs is None else example_call(model.forward, args, kwargs)
+
+    validated, models = control.on_every_rank(
+        validate, lambda _: [(k, x.shape) for k, x in model.state_dict().items() if torch.is_tensor(x)]
+    )
+    if any(other != models[0] for other in models):
+        raise InputError("The ranks hold different models. Each must build the same one.")
+    return validated
+
+
+def _loaded(plan: Saved) -> Plan | None:
+    return plan if plan is None or isinstance(plan, Plan) else Plan.load(plan)
+
+
+def _mesh_of_all_ranks(plan: Saved) -> tuple[DeviceMesh, Plan | None]:
+    """In the shape of the plan if there is one, and otherwise with one axis."""
+    if not dist.is_initialized() and "WORLD_SIZE" not in os.environ:
+        raise InputError("parallelize needs ranks. Start the script with torchrun, or call init_process_group first.")
+    has_gpus = torch.cuda.is_available() and not (dist.is_initialized() and dist.get_backend() == "gloo")
+    count = dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
+    mesh = init_device_mesh("cuda" if has_gpus else "cpu", (count,))
+    saved = None if plan is None else Control(mesh).on_every_rank(lambda: _loaded(plan))[0]
+    if saved is None:
+        return mesh, None
+    if math.prod(saved.mesh.shape) != count:
+        raise PlanMismatchError(
+            f"The plan is for a mesh of {saved.mesh.shape}, but there are {count} ranks. Give a mesh."
+        )
+    return init_device_mesh(mesh.device_type, saved.mesh.shape, mesh_dim_names=saved.mesh.names), saved

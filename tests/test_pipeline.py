@@ -1,0 +1,268 @@
+"""Pipelines on real ranks, against one device."""
+
+import copy
+import itertools
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed import pipelining
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+
+import autoplan
+from autoplan.benchmarking.live_bytes import track_step
+from autoplan.pipeline.timetable import can_interleave, order, timetable
+from autoplan.plan import Stage
+from autoplan.verification import train
+from tests.ranks import Net, parallel_twin, ranks
+from tests.stepping import (
+    assert_held_alike,
+    assert_steps_alike,
+    decoder,
+    layers,
+    pair_batches,
+    regressor,
+    token_batches,
+)
+
+
+def everyones(item):
+    items = [None] * dist.get_world_size()
+    dist.all_gather_object(items, item)
+    return items
+
+
+def assert_weights_alike(twin, model, **tolerance):
+    for name, parameter in twin.named_parameters():
+        torch.testing.assert_close(parameter.full_tensor(), model.get_parameter(name), **tolerance)
+
+
+@pytest.mark.parametrize(("schedule", "microbatches"), [("1f1b", 4), ("interleaved", 4), ("gpipe", 1)])
+@ranks(2)
+def test_a_tied_model_trains_as_on_one_device_and_a_rank_holds_only_its_stages(mesh, schedule, microbatches):
+    model, options = decoder("tiny-gpt2", layers=4), {"schedule": schedule.replace("gpipe", "1f1b")}
+    batches = token_batches() + token_batches(rows=3, length=6, steps=1)
+    twin = assert_steps_alike(model, mesh, batches, pipeline=0, microbatches=microbatches, **options)
+    assert autoplan.get_plan(twin).pipeline.schedule == schedule
+    first, last = everyones(set(twin.state_dict()))
+    assert first | last == set(model.state_dict())
+    assert first & last == {"embed_tokens.weight", "lm_head.weight"}
+
+
+def skipping(self, x, y):
+    """The first activation, an integer made from it, and a shared layer all reach past the middle stages."""
+    hidden = first = self.layers[0](x).tanh()
+    largest = first.argmax(1, keepdim=True)
+    for layer in self.layers[1:]:
+        hidden = layer(hidden).tanh()
+    return F.mse_loss(self.layers[1](hidden + first), y) + hidden.gather(1, largest).mean() + first.square().mean()
+
+
+@ranks(4)
+def test_values_skip_stages_and_unused_or_frozen_parameters_get_no_gradient(mesh):
+    model = Net(skipping, layers=layers(6), unused=nn.Linear(2, 2))
+    model.layers[2].requires_grad_(False)
+    assert_steps_alike(model, mesh, pair_batches(), pipeline=0, microbatches=4, schedule="1f1b")
+
+
+SEQUENCE_PARALLEL = {"layers.*.attention_norm": ["S0", "S1"], "layers.*.mlp_norm": ["S0", "S1"]}
+TENSOR_PARALLEL = {"*.up_proj.weight": ["R", "S0"], "*.down_proj.weight": ["R", "S1"], "*.q_proj.weight": ["R", "S0"]}
+WAYS = {
+    "replicated optimizer": {"strategy": "tp"},
+    "sharded optimizer, recompute": {"strategy": "fsdp+tp", "recompute": "full"},
+    "sequence parallel": {"strategy": "tp", "pins": SEQUENCE_PARALLEL},
+    "sequence parallel, sharded, recompute": {
+        "strategy": "fsdp+tp",
+        "pins": SEQUENCE_PARALLEL,
+        "recompute": "selective",
+    },
+    "no sequence parallel": {"pins": TENSOR_PARALLEL | {key: ["S0", "R"] for key in SEQUENCE_PARALLEL}},
+    "searched": {},
+}
+
+
+@pytest.mark.parametrize(
+    "way", [way if way == "sharded optimizer, recompute" else pytest.param(way, marks=pytest.mark.slow) for way in WAYS]
+)
+@ranks(8)
+def test_data_tensor_and_pipeline_on_eight_ranks_then_resumed_without_a_pipeline(mesh, tmp_path, way):
+    model, batches = decoder("tiny-gpt2" if way == "searched" else "tiny-llama"), token_batches(steps=3)
+    grid = init_device_mesh("cpu", (2, 2, 2), mesh_dim_names=("pp", "dp", "tp"))
+    twin = parallel_twin(model, grid, *batches[0], pipeline="pp", microbatches=2, schedule="1f1b", **WAYS[way])
+    resumed = parallel_twin(
+        decoder("tiny-gpt2" if way == "searched" else "tiny-llama"), mesh, *batches[0], strategy="fsdp"
+    )
+    plan = autoplan.get_plan(twin)
+    assert {each.axis for each in plan.collectives} == {1, 2}
+    assert (plan.estimate.time_s["recompute"] > 0) == ("recompute" in way)
+    optimizers = {each: torch.optim.SGD(each.parameters(), lr=0.5, momentum=0.9) for each in (model, twin, resumed)}
+
+    def losses(each, batches):
+        for batch in batches:
+            yield autoplan.step(each, *batch)
+            optimizers[each].step()
+            optimizers[each].zero_grad()
+
+    torch.testing.assert_close(list(losses(twin, batches[:2])), list(losses(model, batches[:2])))
+    assert_weights_alike(twin, model)
+    flat = StateDictOptions(flatten_optimizer_state_dict=True)
+    dcp.save(dict(zip("mo", get_state_dict(twin, optimizers[twin], options=flat), strict=True)), checkpoint_id=tmp_path)
+    state = dict(zip("mo", get_state_dict(resumed, optimizers[resumed], options=flat), strict=True))
+    dcp.load(state, checkpoint_id=tmp_path)
+    set_state_dict(resumed, optimizers[resumed], model_state_dict=state["m"], optim_state_dict=state["o"], options=flat)
+    torch.testing.assert_close(list(losses(resumed, batches[2:])), list(losses(model, batches[2:])))
+    assert_weights_alike(resumed, model)
+
+
+@pytest.mark.parametrize("norm", [2, math.inf])
+@ranks(2, 2)
+def test_stock_clipping_and_scaling_see_every_stage(mesh, norm):
+    model, batches = decoder("tiny-gpt2"), token_batches()
+    twin = parallel_twin(model, mesh, *batches[0], pipeline=1, microbatches=2, schedule="1f1b", strategy="zero1")
+    norms = []
+    for each in (model, twin):
+        optimizer, scaler = torch.optim.SGD(each.parameters(), lr=1.0), torch.amp.GradScaler("cpu", init_scale=64.0)
+        for batch in batches:
+            autoplan.step(each, *batch, scale=scaler)
+            scaler.unscale_(optimizer)
+            norms.append(float(nn.utils.clip_grad_norm_(each.parameters(), 0.01, norm)))
+            # Only the first stage has these.
+            norms.append(float(nn.utils.clip_grad_norm_(list(each.embed_positions.parameters()), 1.0, norm)))
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    assert norms[0] > 0.01
+    assert norms[4:] == pytest.approx(norms[:4], rel=1e-4)
+    assert_weights_alike(twin, model)
+
+
+@ranks(2)
+def test_an_overflow_in_one_stage_skips_the_step_in_all(mesh):
+    model = regressor(layers=2)
+    twin = parallel_twin(model, mesh, *pair_batches()[0], pipeline=0, microbatches=2)
+    optimizer, scaler = torch.optim.SGD(twin.parameters(), lr=1.0), torch.amp.GradScaler("cpu", init_scale=4.0)
+    (x, y), _ = pair_batches()[0]
+    # Tanh hides it from the second stage, and the first layer's gradient is infinity times zero.
+    x[0, 0] = math.inf
+    autoplan.step(twin, (x, y), scale=scaler)
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 2.0
+    assert_weights_alike(twin, model, rtol=0, atol=0)
+
+
+@ranks(2, 2)
+def test_it_is_planned_at_the_first_step_and_evaluates_and_loads_like_any_model(mesh):
+    model, batches = decoder(), token_batches()
+    twin = parallel_twin(model, mesh, pipeline=0, microbatches=2)
+    expected = train(model, batches, stepped=True)
+    got = train(twin, batches, stepped=True)
+    assert_held_alike(twin, got, model, expected)
+    (ids,), kwargs = batches[0]
+    with pytest.raises(autoplan.RunError, match=r"autoplan\.step"):
+        twin(ids, **kwargs)
+    model = decoder()
+    twin.load_state_dict(model.state_dict())
+    with torch.no_grad():
+        torch.testing.assert_close(twin(ids, **kwargs), model(ids, **kwargs))
+        torch.testing.assert_close(twin.eval()(ids[:3]), model(ids[:3]))
+        torch.testing.assert_close(twin.embed_tokens(ids), model.embed_tokens(ids))
+        with autoplan.gathered(twin):
+            assert torch.equal(twin.lm_head.weight, model.lm_head.weight)
+    assert (twin.lm_head.weight is None) == (mesh.get_coordinate()[0] == 0)
+
+
+@ranks(2)
+def test_a_saved_plan_runs_with_no_search(mesh, tmp_path, monkeypatch):
+    model, batches, path = decoder(), token_batches(), tmp_path / f"plan{dist.get_rank()}.json"
+    plan = autoplan.make_plan(model, (2,), *batches[0], cluster="h100", pipeline=0, microbatches=4)
+    plan.save(path)
+    assert autoplan.Plan.load(path) == plan
+    with monkeypatch.context() as patched:
+        patched.setattr("autoplan.search.planner.Planner.search_nearest", None)
+        twin = autoplan.parallelize(copy.deepcopy(model), plan=path)
+        assert_held_alike(
+            twin, train(twin, batches, stepped=True), model, train(copy.deepcopy(model), batches, stepped=True)
+        )
+    assert autoplan.get_plan(twin).estimate == plan.estimate
+    with pytest.warns(autoplan.Notice, match="other input shapes"):
+        assert_steps_alike(model, mesh, token_batches(rows=4), plan=path)
+
+
+@ranks(2, 2)
+def test_local_inputs_a_loss_option_and_mixed_precision(mesh):
+    model, ((x, y), _) = regressor().net, pair_batches()[0]
+    options = {"inputs": "local", "loss": F.mse_loss, "precision": "bf16", "strategy": "zero1"}
+    twin, rows = (
+        parallel_twin(model, mesh, pipeline=0, microbatches=2, **options),
+        slice(2 * dist.get_rank(), 2 * dist.get_rank() + 2),
+    )
+    expected = F.mse_loss(model(x), y)
+    expected.backward()
+    torch.testing.assert_close(autoplan.step(twin, (x[rows],), {"target": y[rows]}), expected, rtol=2e-2, atol=0)
+    for name, parameter in twin.named_parameters():
+        wanted = model.get_parameter(name).grad
+        torch.testing.assert_close(parameter.grad.full_tensor(), wanted, rtol=0, atol=0.04 * float(wanted.abs().max()))
+    with torch.no_grad():
+        torch.testing.assert_close(twin(x[rows]).float(), model(x[rows]), rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", pytest.param("interleaved", marks=pytest.mark.slow)])
+@ranks(2, 2)
+def test_no_rank_holds_more_than_was_predicted(mesh, schedule):
+    model, (args, kwargs) = decoder(layers=2, hidden=32, mlp_hidden=128), token_batches(rows=16, length=32)[0]
+    options = {"cluster": "cpu", "pipeline": 0, "microbatches": 4, "schedule": schedule, "strategy": "zero1"}
+    twin = parallel_twin(model, mesh, args, kwargs, **options)
+    optimizer = torch.optim.AdamW(twin.parameters())
+
+    def step():
+        autoplan.step(twin, args, kwargs)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step()
+    held = min(track_step(step, twin, optimizer, (args, kwargs)).peak for _ in range(2))
+    predicted = autoplan.get_plan(twin).pipeline.stages[mesh.get_coordinate()[0]].peak_memory_bytes
+    assert 0.8 * predicted <= held <= predicted
+
+
+def test_the_order_that_is_costed_is_the_one_that_torch_runs():
+    class Fake:
+        submod = None
+
+        def __init__(self, size, stages):
+            self.group_rank, self.group_size, self.num_stages = 0, size, stages
+
+    for size, each, microbatches in itertools.product((2, 3, 4), (2, 3), (1, 2, 4, 6, 8, 12)):
+        if can_interleave(size, microbatches):
+            torchs = pipelining.ScheduleInterleaved1F1B([Fake(size, size * each)] * each, microbatches).pipeline_order
+            for rank in range(size):
+                tasks = [
+                    (x.stage_index, x.microbatch_index, x.computation_type.value == "B") for x in torchs[rank] if x
+                ]
+                assert order(rank, size, size * each, microbatches) == tasks
+
+
+@pytest.mark.parametrize("each", [1, 2, 4])
+def test_equal_stages_leave_the_known_bubble(each):
+    stage = Stage(parameters=[], plan=0, forward_s=1 / each, backward_s=2 / each, send_s=0, peak_memory_bytes=0)
+    assert max(slot.end for slot in timetable([stage] * 4 * each, 4, 16)) == pytest.approx(3 * (16 + 3 / each))
+
+
+def test_stages_are_cut_between_layers_and_make_room_for_a_large_head():
+    with torch.device("meta"):
+        model = decoder(layers=10, hidden=256, mlp_hidden=1024, vocab=8192, context=256)
+        ids = torch.zeros(16, 256, dtype=torch.int64)
+    plan = autoplan.make_plan(model, (4,), (ids, ids), cluster="a100", pipeline=0, microbatches=4, schedule="1f1b")
+    held = [
+        {name.split(".")[1] for name in stage.parameters if name.startswith("layers")} for stage in plan.pipeline.stages
+    ]
+    assert sum(map(len, held)) == 10
+    assert len(held[-1]) < len(held[0])
+    assert len(plan.pipeline.plans) < 4 or len(held[1]) != len(held[2])
+    assert plan.estimate.time_s["bubble"] > 0
