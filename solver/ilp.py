@@ -40,6 +40,8 @@ class Ilp:
         highs.setOptionValue("mip_rel_gap", gap)
         if nodes is not None:
             highs.setOptionValue("mip_max_nodes", nodes)
+            # Trial branches pay only in a long search.
+            highs.setOptionValue("mip_pscost_minreliable", 0)
         if start is not None and (self.matrix.column_of[start] >= 0).all():
             columns = np.flatnonzero(self.binaries).astype(np.int32)
             highs.setSolution(len(columns), columns, np.isin(columns, self.matrix.column_of[start]).astype(float))

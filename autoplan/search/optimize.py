@@ -29,7 +29,7 @@ log = logging.getLogger("autoplan")
 # In columns, at an effort of 1: a relaxation that needs no start, the largest one, and the largest ILP of a proof.
 SMALL_RELAXATION = 40_000
 LARGEST_RELAXATION = 2_000_000
-LARGEST_PROOF = 12_000
+LARGEST_PROOF = 3_000
 # Seconds allowed past the time limit to reach a plan that fits: a late plan is better than none.
 GRACE = 10.0
 # If solving the axes in turn ends this far over the limit, they are not tried together.
