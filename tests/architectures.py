@@ -174,7 +174,13 @@ STAGES = {"hidden_sizes": [WIDTH, 2 * WIDTH], "depths": [1, 1]}
 WAVEFORM = LAYERS | {"conv_dim": (16, 16), "conv_kernel": (10, 4), "conv_stride": (5, 4)}
 WAVEFORM |= {"num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2, "mask_time_prob": 0.0}
 CONTRASTIVE = {"text_config": TEXT | TOKENS, "vision_config": PATCHES}
+# Those with a balancing loss add it. It is made large, so that its gradient is not lost among the others.
+ROUTED = GROUPED | {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+NARROW = ROUTED | {"moe_intermediate_size": 16}
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8}
+GROUPS = {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
 
+mixture = hugging_face("experts", next_tokens, **TOKENS, initializer_range=0.2)
 decoder = hugging_face("decoder", next_tokens, **TOKENS)
 encoder = hugging_face("encoder", masked_tokens, **TOKENS, num_labels=CLASSES)
 encoder_decoder = hugging_face("encoder-decoder", translations, **TOKENS, decoder_start_token_id=BOS)
@@ -200,6 +206,14 @@ HUGGING_FACE = {
     "bloom": decoder("BloomForCausalLM", STACK),
     "falcon": decoder("FalconForCausalLM", STACK),
     "mamba": decoder("MambaForCausalLM", hidden_size=WIDTH, num_hidden_layers=2, state_size=4),
+    "mixtral": mixture("MixtralForCausalLM", ROUTED, num_local_experts=4),
+    "qwen2_moe": mixture("Qwen2MoeForCausalLM", NARROW, num_experts=6, shared_expert_intermediate_size=16),
+    "qwen3_moe": mixture("Qwen3MoeForCausalLM", NARROW, num_experts=8),
+    "olmoe": mixture("OlmoeForCausalLM", ROUTED, num_experts=4),
+    "gpt_oss": mixture("GptOssForCausalLM", ROUTED, num_local_experts=4, sliding_window=6),
+    "granitemoe": mixture("GraniteMoeForCausalLM", ROUTED, num_local_experts=4),
+    "glm4_moe": mixture("Glm4MoeForCausalLM", NARROW | GROUPS),
+    "deepseek_v3": mixture("DeepseekV3ForCausalLM", NARROW | GROUPS | LATENT, num_key_value_heads=4, head_dim=4),
     "bert": encoder("BertForMaskedLM", TEXT),
     "roberta": encoder("RobertaForSequenceClassification", TEXT, classified_text),
     "distilbert": encoder("DistilBertForQuestionAnswering", STACK, answer_spans, hidden_dim=2 * WIDTH, num_labels=2),

@@ -46,7 +46,7 @@ def running_rules(graph: Graph, rules: Mapping[Node, Rule], strategies: Mapping[
 
 def idle_outputs(node: Node, rule: Rule, strategy: Strategy, piece: Piece) -> list[float] | None:
     """If the rank's part is empty, which many kernels refuse, what to fill each output with instead."""
-    # A rank with no tokens of its own still serves its peers'.
+    # A rank whose share of each expert is empty still takes part in the exchange.
     if rule.routed or (rule.addend is not None and 0 not in piece.outputs[0]):
         return None
     operands = zip(node.inputs + node.outputs, [*piece.inputs, *piece.outputs], strict=True)

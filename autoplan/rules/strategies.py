@@ -11,7 +11,19 @@ from typing import NamedTuple
 import torch
 
 from autoplan.graph import Node
-from autoplan.layout import SUM, Layout, Placement, R, Shape, Split, is_consistent, is_even, split_in_turn
+from autoplan.layout import (
+    SUM,
+    Layout,
+    Placement,
+    R,
+    Shape,
+    Split,
+    chunk_of,
+    is_consistent,
+    is_even,
+    split_in_turn,
+    splits_of,
+)
 from autoplan.rules.rule import Factor, Rule
 
 # Part of a factor, seen as (outer, size, rest): the sequence within a flattened batch, say.
@@ -92,10 +104,15 @@ def _roles(picked: Sequence[int | tuple[str, Part] | None], rule: Rule, mesh: Sh
 
 
 def _with_dispatch(roles: tuple[Role, ...], rule: Rule, mesh: Shape) -> Iterator[tuple[Role, ...]]:
-    """Any of the axes that cut the tokens may cut the experts too, so long as each rank gets some."""
+    """Any of the axes that cut the tokens may cut the experts too, so long as each rank gets some of both.
+
+    A rank with no tokens would have no use for the op's outputs, and a compiler could leave it out of the exchange.
+    """
     assert rule.routed is not None
     tokens, experts = rule.routed
     cuts = {axis: role for axis, role in enumerate(roles) if isinstance(role, Cut) and role.factor == tokens}
+    if _leaves_a_rank_empty(tuple(cuts[axis].split if axis in cuts else R for axis in range(len(mesh))), mesh):
+        return
     count = rule.sizes.get(experts, 1)
     for axes in (chosen for n in range(len(cuts)) for chosen in itertools.combinations(cuts, n + 1)):
         splits = split_in_turn(0, 1, count, [mesh[axis] for axis in axes])
@@ -116,6 +133,16 @@ def _holds(factor: str, roles: Sequence[Role], rule: Rule, mesh: Shape) -> bool:
         if merged and _idles_a_rank(split, ranks):
             return False
     return is_consistent(layout)
+
+
+def _leaves_a_rank_empty(layout: Layout, mesh: Shape) -> bool:
+    lengths: set[int] = set()
+    for split, axis in splits_of(layout):
+        before = lengths if split.depth else {split.size}
+        lengths = {chunk_of(size, mesh[axis], index)[1] for size in before for index in range(mesh[axis])}
+        if 0 in lengths:
+            return True
+    return False
 
 
 def _idles_a_rank(split: Split, ranks: int) -> bool:

@@ -39,11 +39,11 @@ def temporary_bytes(node: Node, inputs: Sequence[Shape], on_gpu: bool) -> int:
 
 
 def _scores_bytes(node: Node, inputs: Sequence[Shape]) -> int:
-    """With dropout a CPU has no fused kernel, and holds whole matrices of scores."""
+    """With dropout, or values of another width, a CPU has no fused kernel, and holds whole matrices of scores."""
     backward = node.target is ops.attention_backward
-    if not (node.args[9] or node.args[10] if backward else node.args[6]):
+    query, key, value = inputs[backward:][:3]
+    if query[3] == value[3] and not (node.args[9] or node.args[10] if backward else node.args[6]):
         return 0
-    query, key = inputs[backward], inputs[backward + 1]
     width = max(node.inputs[backward].dtype.itemsize, 4)
     return width * ((3 + backward) * math.prod(query[:3]) * key[2] + 6 * math.prod(query))
 
