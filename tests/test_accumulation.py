@@ -22,7 +22,7 @@ def all_reduces(ran):
     return sum(count for (kind, _, size), count in ran.seen.items() if kind == "all_reduce" and size > 4)
 
 
-@pytest.mark.parametrize(("strategy", "cluster"), [("ddp", "ideal"), ("ddp", "h100"), ("hsdp", "h100")])
+@pytest.mark.parametrize(("strategy", "cluster"), [("ddp", "cpu"), ("ddp", "h100"), ("hsdp", "h100")])
 @ranks(2, 2)
 def test_gradients_are_all_reduced_once(strategy, cluster, mesh):
     alone, batches = model(), torch.randn(3, 8, 8)

@@ -25,7 +25,7 @@ def test_changing_lengths_and_batches_need_no_solver(options):
         model = tiny_llama()
         twin = parallel_twin(model, mesh, *batch(4, 16), **options)
         forbid_solving()
-        batches = [batch(4, 7), batch(3, 24), batch(1, 16)]
+        batches = [batch(4, 7), batch(3, 24), batch(2, 16)]
         assert_same(train(twin, batches), train(model, batches))
 
     on_mesh((2, 2), body)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
 from autoplan.graph import Graph, Node
-from autoplan.layout import Layout, Shape
+from autoplan.layout import SUM, Layout, Shape
 from autoplan.lowering.writer import Phase, Writer
 from autoplan.overlap import program_order
 from autoplan.rules import Rule, Strategy
@@ -17,6 +18,13 @@ from autoplan.rules.local import running_rules
 from autoplan.schedule import Held, Sharding, State, Step
 
 __all__ = ["Phase", "RankProgram", "lower"]
+
+
+class _Ending(NamedTuple):
+    """A weight's gradient before the all-reduces that it ends in, and the strategies that would pass it on as it is."""
+
+    pending: Held
+    strategies: dict[Node, Strategy]
 
 
 class RankProgram:
@@ -33,16 +41,13 @@ class RankProgram:
 
     @cached_property
     def unreduced(self) -> dict[Node, Layout]:
-        """The gradients whose last moves are all-reduces, with their layouts before those. They are no larger there."""
-        found, sharding = {}, self._writer.sharding
-        for node in self._graph.of_kind("gradient"):
-            value, state = node.inputs[0], State(True, sharding.strategies[node].inputs[0])
-            if value in self._graph.weight_gradients and len(self._graph.consumers[value]) == 1:
-                leading_to = {move.target: move for move in sharding.moves[value]}
-                while state in leading_to and leading_to[state].kind == "all_reduce":
-                    state = leading_to[state].source
-                    found[node] = state.layout
-        return found
+        """The gradients that end in all-reduces, with their layouts if those are left out. They are no larger so."""
+        return {node: ending.strategies[node].inputs[0] for node, ending in self._endings.items()}
+
+    @cached_property
+    def _endings(self) -> dict[Node, _Ending]:
+        found = ((node, _ending(self._graph, self._writer.sharding, node)) for node in self._graph.of_kind("gradient"))
+        return {node: ending for node, ending in found if ending}
 
     def accumulating(self, defers: bool, resumes: bool) -> Phase:
         """A backward for the `unreduced` gradients.
@@ -52,9 +57,9 @@ class RankProgram:
         if (defers, resumes) not in self._backwards:
             sharding, steps = self._writer.sharding, self._steps
             if defers:
-                early = {node: Strategy((layout,), ()) for node, layout in self.unreduced.items()}
+                early = {node: each for ending in self._endings.values() for node, each in ending.strategies.items()}
                 steps = _phases(self._graph, replace(sharding, strategies={**sharding.strategies, **early}))[1]
-            earlier = [Held(node.inputs[0], State(True, layout)) for node, layout in self.unreduced.items() if resumes]
+            earlier = [ending.pending for ending in self._endings.values() if resumes]
             self._backwards[defers, resumes] = self._writer.write(steps, self._saved, [], earlier)
         return self._backwards[defers, resumes]
 
@@ -69,6 +74,30 @@ def lower(
 ) -> RankProgram:
     rules = running_rules(graph, rules, sharding.strategies)
     return RankProgram(graph, Writer(rules, sharding, coordinate, device, compile))
+
+
+def _ending(graph: Graph, sharding: Sharding, gradient: Node) -> _Ending | None:
+    """Only reshapes may come after the all-reduces."""
+    chain = [gradient]
+    while (value := chain[-1].inputs[0]) in graph.weight_gradients and len(graph.consumers[value]) == 1:
+        state, axes = State(True, sharding.strategies[chain[-1]].inputs[0]), set()
+        leading_to = {move.target: move for move in sharding.moves[value]}
+        while state in leading_to and leading_to[state].kind == "all_reduce":
+            axes.add(leading_to[state].axis)
+            state = leading_to[state].source
+        if axes:
+            return _Ending(Held(value, state), {node: _pending_on(axes, sharding.strategies[node]) for node in chain})
+        chain.append(graph.producers[value][0])
+        if state in leading_to or chain[-1].target is not torch.ops.aten.reshape.default:
+            break
+    return None
+
+
+def _pending_on(axes: set[int], strategy: Strategy) -> Strategy:
+    def pending(layout: Layout) -> Layout:
+        return tuple(SUM if axis in axes else placement for axis, placement in enumerate(layout))
+
+    return Strategy(tuple(map(pending, strategy.inputs)), tuple(map(pending, strategy.outputs)))
 
 
 def _phases(graph: Graph, sharding: Sharding) -> tuple[list[Step], list[Step]]:

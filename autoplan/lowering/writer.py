@@ -132,7 +132,8 @@ class _Page:
 
     def read(self, held: Held) -> fx.Node:
         if held in self.addends:
-            self.held[held] = self._call(torch.add, (self.held[held], self.addends.pop(held)))
+            addend = self.graph.call_method("reshape_as", (self.addends.pop(held), self.held[held]))
+            self.held[held] = self._call(torch.add, (self.held[held], addend))
         return self.held[held]
 
     def _items(self, result: fx.Node, positions: Sequence[int | None]) -> list[fx.Node]:
