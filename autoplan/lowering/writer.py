@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,22 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autoplan import ops
 from autoplan.buckets import PACKING
 from autoplan.graph import Node, map_values, on_device
 from autoplan.layout import Shape
 from autoplan.lowering.collectives import all_reduce, all_reduce_in_place, bind_move, wait
 from autoplan.lowering.compiled import Compiled, Sealed, run_sealed
+from autoplan.lowering.in_place import IN_PLACE, overwriting_steps
 from autoplan.lowering.randomness import begin_draw, end_draw, stream_of
 from autoplan.ops.peers import Axis
 from autoplan.rules import Rule
-from autoplan.rules.layers import PRODUCTS
 from autoplan.rules.local import idle_outputs, local_args, piece_of
 from autoplan.schedule import Held, Sharding, Step
-
-aten = torch.ops.aten
-# These are known to return memory that nothing else refers to.
-_FRESH = {*PRODUCTS, *PACKING, ops.embedding, ops.embedding_backward, aten.add.Tensor, aten._to_copy.default}
 
 
 @dataclass(frozen=True)
@@ -58,14 +52,14 @@ class Writer:
         sources = [step for step in steps if not step.move and not step.inputs and step.node.kind != "op"]
         results = [step for step in steps if not step.move and not step.outputs]
         page = _Page(self, [*(step.outputs[0] for step in sources), *restored], addends)
-        readers = Counter([*saved, *(held for step in steps if step.part != "wait" for held in step.inputs)])
-        fresh = {held for step in steps if not step.move and step.node.target in _FRESH for held in step.outputs}
-        for step in steps:
+        # The compiler finds these by itself.
+        overwriting = () if self.compile else overwriting_steps(steps, saved)
+        for index, step in enumerate(steps):
             page.step = step
             if step.move:
-                page.move(step, may_overwrite=step.inputs[0] in fresh and readers[step.inputs[0]] == 1)
+                page.move(step, index in overwriting)
             elif step.node.kind == "op":
-                page.held.update(zip(step.outputs, page.op(step), strict=True))
+                page.held.update(zip(step.outputs, page.op(step, index in overwriting), strict=True))
         page.graph.output(([page.read(step.inputs[0]) for step in results], [page.held[held] for held in saved]))
         module = fx.GraphModule(torch.nn.Module(), page.graph)
         nodes = (tuple(step.node for step in ends) for ends in (sources, results))
@@ -97,7 +91,7 @@ class _Page:
             target = (step.inputs + step.outputs)[-1]
             self.held[target] = self._call(wait, (self.held[target],))
 
-    def op(self, step: Step) -> list[fx.Node]:
+    def op(self, step: Step, may_overwrite: bool) -> list[fx.Node]:
         node, writer, given = step.node, self.writer, map(self.read, step.inputs)
         if node.target in PACKING:
             made = self._call(node.target, map_values(node.args, lambda _: next(given)), name=node.name)
@@ -122,7 +116,7 @@ class _Page:
         args = map_values(args, self._group_name, Axis)
         if stream is not None:
             users_state = self._call(begin_draw, (writer.device, self.seed, stream))
-        result = self._call(node.target, args, kwargs, node.name)
+        result = self._call(IN_PLACE[node.target] if may_overwrite else node.target, args, kwargs, node.name)
         if stream is not None:
             self._call(end_draw, (writer.device, users_state))
         return self._items(result, [value.position for value in node.outputs])

@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
+
+_FEW = 1024
+# Sixteen bits give this probability to within 0.1% of itself.
+_RAREST = 0.01
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -19,6 +25,11 @@ def linear_weight_grad(grad: Tensor, x: Tensor) -> Tensor:
 
 
 def keep_mask(size: list[int], keep: float, *, device: torch.device) -> Tensor:
+    count = math.prod(size)
+    if device.type == "cpu" and count > _FEW and _RAREST <= keep <= 1 - _RAREST:
+        # A CPU spends its time on the generator, so each draw serves four elements.
+        draws = torch.empty(-(-count // 4), dtype=torch.int64, device=device).random_(-(2**63), None)
+        return (draws.view(torch.int16)[:count] < round(keep * 2**16) - 2**15).view(size)
     return torch.empty(size, dtype=torch.bool, device=device).bernoulli_(keep)
 
 
