@@ -179,7 +179,11 @@ def test_it_is_planned_at_the_first_step_and_evaluates_and_loads_like_any_model(
 
 @ranks(2)
 def test_a_saved_plan_runs_with_no_search(mesh, tmp_path, monkeypatch):
-    model, batches, path = decoder(), token_batches(), tmp_path / f"plan{dist.get_rank()}.json"
+    model, batches, path = (
+        decoder(),
+        token_batches() + token_batches(length=5, steps=1),
+        tmp_path / f"plan{dist.get_rank()}.json",
+    )
     plan = autoplan.make_plan(model, (2,), *batches[0], cluster="h100", pipeline=0, microbatches=4)
     plan.save(path)
     assert autoplan.Plan.load(path) == plan
@@ -190,8 +194,8 @@ def test_a_saved_plan_runs_with_no_search(mesh, tmp_path, monkeypatch):
             twin, train(twin, batches, stepped=True), model, train(copy.deepcopy(model), batches, stepped=True)
         )
     assert autoplan.get_plan(twin).estimate == plan.estimate
-    with pytest.warns(autoplan.Notice, match="other input shapes"):
-        assert_steps_alike(model, mesh, token_batches(rows=4), plan=path)
+    with pytest.warns(autoplan.Notice, match="made with recompute='auto'"):
+        assert_steps_alike(model, mesh, batches, plan=path, recompute="full")
 
 
 @ranks(2, 2)

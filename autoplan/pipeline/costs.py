@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
 from autoplan.graph import Graph, Node, Value
-from autoplan.layout import Layout
+from autoplan.layout import Layout, Shape, local_shape
 from autoplan.overlap import program_order
 from autoplan.pipeline.arrangement import Arrangement
-from autoplan.pipeline.stages import StageGraph
+from autoplan.pipeline.stages import StageGraph, crossing_layout
 from autoplan.pipeline.storage import gathers, reductions, working_layout
 from autoplan.pipeline.timetable import most_held, order, timetable
 from autoplan.rules import Strategy
@@ -23,6 +23,24 @@ from autoplan.search.costs import Machine, Optimizer
 from autoplan.search.estimate import step_times, with_host_wait
 from autoplan.search.memory import resident_bytes, trained_parameters, walk
 from cost_models import Group, Streaming, kernel_time, send_time
+
+
+class Crossing(NamedTuple):
+    """The bytes that one device of a stage exchanges with other stages, for one microbatch."""
+
+    sent_on: int
+    sent_back: int
+    received: int
+
+    @staticmethod
+    def of(graph: Graph, mesh: Shape) -> Crossing:
+        def total(nodes: Iterable[Node]) -> int:
+            values = (value for node in nodes for value in node.inputs + node.outputs)
+            return sum(v.nbytes(local_shape(v.shape, crossing_layout(v.shape, mesh), mesh)) for v in values)
+
+        sent = graph.of_kind("sent")
+        on, back = (total(node for node in sent if node.backward == backward) for backward in (False, True))
+        return Crossing(on, back, total(graph.of_kind("received")))
 
 
 class Microstep(NamedTuple):
@@ -34,9 +52,7 @@ class Microstep(NamedTuple):
     kept: int
     # What it holds at its peak beyond that, and beyond its weights, by cause.
     working: Counter[str]
-    # By whether it is in backward.
-    sent: Mapping[bool, int]
-    received: Mapping[bool, int]
+    crossing: Crossing
 
 
 def microstep(graph: Graph, sharding: Sharding, machine: Machine) -> Microstep:
@@ -53,14 +69,7 @@ def microstep(graph: Graph, sharding: Sharding, machine: Machine) -> Microstep:
     working = Counter[str]({cause: size for cause, size in usage.at_peak.items() if cause != "weights"})
     working["activations"] -= usage.kept
 
-    def crossing(nodes: Sequence[Node]) -> dict[bool, int]:
-        sizes = dict.fromkeys((False, True), 0)
-        for node in nodes:
-            strategy = sharding.strategies[node]
-            sizes[node.backward] += machine.nbytes(*node.inputs, *node.outputs, *strategy.inputs, *strategy.outputs)
-        return sizes
-
-    return Microstep(*phases, usage.kept, working, *(crossing(graph.of_kind(kind)) for kind in ("sent", "received")))  # type: ignore[arg-type]
+    return Microstep(phases[0], phases[1], usage.kept, working, Crossing.of(graph, machine.mesh))
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -120,9 +129,9 @@ class StepCosts:
         after["optimizer temporaries"] = machine.optimizer_temporaries(trained)
         return during, after
 
-    def in_transit(self, sent: int, received: int) -> int:
+    def in_transit(self, crossing: Crossing) -> int:
         """A stage's buffers. Torch's interleaved schedule receives early, and lets go of nothing that it has sent."""
-        arrangement = self.arrangement
+        arrangement, sent, received = self.arrangement, crossing.sent_on + crossing.sent_back, crossing.received
         if arrangement.stages == arrangement.ranks and arrangement.microbatches >= arrangement.ranks:
             return 2 * sent + received
         return arrangement.microbatches * sent + min(arrangement.ranks, arrangement.microbatches) * received
@@ -147,11 +156,11 @@ class StepCosts:
         for index, count in self.in_flight(rank, {index: stage.kept for index, stage in stages.items()}).items():
             stage = stages[index]
             during["activations"] += max(count, 1) * stage.kept
-            during["activations"] += self.in_transit(sum(stage.sent.values()), sum(stage.received.values()))
+            during["activations"] += self.in_transit(stage.crossing)
         return +max(during, reducing, after, key=Counter.total)
 
     def timing(self, stage: Microstep, following: Microstep | None) -> Timing:
-        nbytes = max(stage.sent[False], following.sent[True]) if following else 0
+        nbytes = max(stage.crossing.sent_on, following.crossing.sent_back) if following else 0
         sending = send_time(self.machine.cluster, nbytes, self.group) if nbytes else 0.0
         return Timing(stage.forward.total(), stage.backward.total(), sending)
 

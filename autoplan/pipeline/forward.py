@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,21 +18,20 @@ from autoplan.capture import Call, Capture, Request
 from autoplan.capture.hooks import foreign_hooks, hook_tables
 from autoplan.capture.module_state import argument_tables, assign, read_state
 from autoplan.capture.structure import is_cache, unflatten
-from autoplan.errors import InputError, Notice, RunError
-from autoplan.graph import Node
-from autoplan.pipeline.division import Homes, has_loss
-from autoplan.pipeline.program import StepProgram, lower_stages
+from autoplan.errors import Notice, RunError
+from autoplan.pipeline.division import Homes
+from autoplan.pipeline.execution import StepVariant, execute, refuse_unreachable
+from autoplan.pipeline.program import lower_stages
 from autoplan.pipeline.residence import Residence, all_stages, move_in
 from autoplan.pipeline.reuse import first_plan, later_plan
-from autoplan.pipeline.run import StepRun
 from autoplan.pipeline.schedules import Driver
 from autoplan.pipeline.seat import Seat
-from autoplan.pipeline.stock import spread_overflow, watch_clipping
+from autoplan.pipeline.stock import watch_clipping
 from autoplan.plan import Plan
-from autoplan.runtime.accumulation import Accumulation, settle
+from autoplan.runtime.accumulation import Accumulation
 from autoplan.runtime.batch import Batch
 from autoplan.runtime.control import Control, draw_seed
-from autoplan.runtime.execution import Key, key_of
+from autoplan.runtime.execution import Key, Signature
 from autoplan.runtime.fingerprints import graph_digest
 from autoplan.runtime.forward import ParallelForward
 from autoplan.runtime.known import MOST_VARIANTS
@@ -40,7 +39,12 @@ from autoplan.runtime.variants import VariantMaker
 from autoplan.search.planner import Planner
 from autoplan.search.preparation import prepare
 from autoplan.search.reuse import Precedent, size_of
-from autoplan.torch_private import dtensor_like, local_tensor, without_autocast
+
+
+class _Trace(NamedTuple):
+    signature: Signature
+    capture: Capture
+    planner: Planner
 
 
 class ArrangedForward(ParallelForward):
@@ -53,16 +57,19 @@ class ArrangedForward(ParallelForward):
         self.seat: Seat | None = None
         self.homes: Homes | None = None
         self.residence: Residence | None = None
-        self.drivers: dict[StepProgram, Driver] = {}
-        # The graph of the first plan, which spares the first step a second trace.
-        self.first: tuple[Any, Capture, Planner] | None = None
+        # The graphs that run in stages or microbatches, the latest first, and the plans that new ones may follow.
+        self.steps: list[StepVariant] = []
+        self.precedents: tuple[Precedent, ...] = ()
+        # The first plan's, which spares the first step a second trace.
+        self.first: _Trace | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
-        is_eager = any(map(is_cache, (*args, *kwargs.values()))) or not any(map(_is_split, self.model.parameters()))
-        if self.seat is None and not is_eager:
-            self.arrange(Call.of(self.names, args, kwargs))
+        is_nested = not any(isinstance(parameter, DTensor) for parameter in self.model.parameters())
+        is_eager = is_nested or any(map(is_cache, (*args, *kwargs.values())))
+        if not is_eager:
+            self._arrange(args, kwargs)
         if self.residence is None or is_eager:
             with all_stages(self.model):
                 return super().__call__(*args, **kwargs)
@@ -76,31 +83,24 @@ class ArrangedForward(ParallelForward):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelForward:
         twin: Any = super().__deepcopy__(memo)
-        twin.residence, twin.drivers = copy.deepcopy(self.residence, memo), {}
+        twin.residence, twin.steps = copy.deepcopy(self.residence, memo), []
+        if twin.residence:
+            watch_clipping(twin.residence)
         return twin
 
     def prepare(self, call: Call) -> Any:
         """Choose the first plan. The parameters follow once they are DTensors."""
-        maker, batch = self.maker, self._receive(call)
-        signature = self._describe(batch, read_state(self.model))[0]
-        captured, planner = self._trace(batch)
-        maker.first_plan = self._on_first_rank(first_plan, planner, maker.saved, self.any_shape)
-        self.first = signature, captured, planner
+        self.first = self._trace(self._receive(call))
+        self.maker.first_plan = self._on_first_rank(first_plan, self.first.planner, self.maker.saved, self.any_shape)
 
     def install(self) -> None:
         super().install()
         if self.maker.first_plan:
             self._move_in()
 
-    def arrange(self, call: Call) -> None:
-        if self.seat is None:
-            self.prepare(call)
-            with torch.inference_mode(False):
-                self._move_in()
-
     def takes_steps(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
         """Whether the plan has stages or microbatches. If there is none yet, this call gets the first."""
-        self.arrange(Call.of(self.names, args, kwargs))
+        self._arrange(args, kwargs)
         return self.plan is not None and self.plan.pipeline is not None
 
     def step(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], scale: Any) -> Tensor:
@@ -111,161 +111,101 @@ class ArrangedForward(ParallelForward):
         captured, outputs = self._run_stages(args, kwargs, scale)
         return outputs[min(captured.backward_of)]
 
+    def with_shells(self) -> AbstractContextManager[None]:
+        """Inside, the model can be traced."""
+        return self.residence.with_shells() if self.residence else nullcontext()
+
+    def _arrange(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        if self.seat is None:
+            self.prepare(Call.of(self.names, args, kwargs))
+            with torch.inference_mode(False):
+                self._move_in()
+
     def _move_in(self) -> None:
         maker, plan = self.maker, self.maker.first_plan
         assert plan is not None and self.first is not None
-        mesh, homes = maker.rank.mesh, Homes.of(plan)
+        mesh, control, target = maker.rank.mesh, maker.control, replace(maker.target, mesh=plan.mesh)
         if plan.mesh.shape != maker.rank.shape:
             mesh = DeviceMesh(mesh.device_type, mesh.mesh.view(plan.mesh.shape))
-            # Its planner is for the mesh of one axis.
-            signature, captured, planner = self.first
-            target = replace(maker.target, mesh=plan.mesh)
-            self.first = signature, captured, replace(planner, target=target)
-            self.maker = replace(maker, control=Control(mesh), target=target)
-        self.seat, self.homes = Seat(mesh, homes.arrangement), homes
-        self.stored = move_in(self.model, maker.rank, self.seat, homes)
-        self.maker = replace(self.maker, rank=self.seat.whole, saved=None)
-        self.accumulation = Accumulation(self.seat.whole)
-        if homes.arrangement.axis is not None:
-            self.residence = Residence(self.model, self.seat, homes)
-            watch_clipping()
-        else:
+            control = Control(mesh)
+        self.homes = homes = Homes.of(plan)
+        self.seat = seat = Seat(mesh, homes.arrangement)
+        self.stored = move_in(self.model, maker.rank, seat, homes)
+        self.maker = replace(maker, rank=seat.whole, control=control, target=target, saved=None)
+        self.accumulation = Accumulation(seat.whole)
+        self.precedents = (Precedent(plan, size_of(self.first.capture.graph)),)
+        if homes.arrangement.axis is None:
             self.maker.layouts = dict(homes.layouts)
+        else:
+            self.residence = Residence(self.model, seat, homes)
+            watch_clipping(self.residence)
         if plan.pipeline is None:
-            self.maker.precedents, self.first = (Precedent(plan, size_of(self.first[2].graph)),), None
+            self.maker.precedents, self.first = self.precedents, None
 
     def _run_stages(self, args: Any, kwargs: Any, scale: Any) -> tuple[Capture, dict[str, Tensor]]:
         assert self.seat is not None and self.homes is not None
         batch = self._receive(Call.of(self.names, args, kwargs))
         with self.with_shells():
-            program, sources, seed = self._program(batch)
-        sources |= {("constant", label): tensor for label, tensor in program.capture.constants.items()}
-        for node in program.capture.graph.of_kind("tangent"):
-            factor = torch.as_tensor(1.0 if scale is None else scale, device=self.seat.rank.device).detach()
-            sources[key_of(node)] = factor.to(node.outputs[0].dtype).reshape(node.outputs[0].shape)
-        with torch.no_grad(), without_autocast():
-            run = StepRun(program, self.seat, self.homes, sources, seed)
-            self.drivers[program].drive(run)
-            results, gradients = run.results(), run.gradients()
-            _refuse_wrong_branch(results, program.capture)
-            if scale is not None and self.seat.ranks > 1:
-                spread_overflow(list(gradients.values()), self.seat)
-            self._write_back(results, sources)
-        settle(self.model.parameters())
-        for name in list(gradients):
-            sources["parameter", name].backward(dtensor_like(sources["parameter", name], gradients.pop(name)))
-        if taken := {sources[key_of(node.leader)]: x for node, x in results.items() if node.kind == "gradient"}:
-            torch.autograd.backward(list(taken), [x.to(source.device) for source, x in taken.items()])
-        outputs = {
-            node.label: _own_rows(batch, program.capture, node, x)
-            for node, x in results.items()
-            if node.kind.endswith("output")
-        }
-        if program.capture.assigns:
+            variant, sources, seed = self._variant(batch)
+        outputs = execute(variant, self.seat, self.homes, batch, sources, seed, scale)
+        if variant.capture.assigns:
             tables = read_state(self.model).tables | hook_tables(self.model) | argument_tables(args, kwargs)
-            assign(tables, unflatten(program.capture.assignments, outputs)["self"])
-        return program.capture, outputs
+            assign(tables, unflatten(variant.capture.assignments, outputs)["self"])
+        return variant.capture, outputs
 
-    def _program(self, batch: Batch) -> tuple[StepProgram, dict[Key, Tensor], int]:
+    def _variant(self, batch: Batch) -> tuple[StepVariant, dict[Key, Tensor], int]:
+        """The graph that serves a call, the tensors that it reads, and the step's seed."""
         signature, sources = self._describe(batch, read_state(self.model))
         sources |= {("input", name): tensor for name, tensor in batch.whole_call().tensors.items()}
-        alike = (program for program in self.drivers if program.signature == signature)
-        program = next((each for each in alike if each.capture.guards_hold(sources, batch.rank.device)), None)
-        is_known_to_all, seed = self._agree(batch, program)  # type: ignore[arg-type]
-        if program is None or not is_known_to_all:
-            program = self._make_program(batch)
-        if seed < 0 and program.capture.is_random:
-            seed = self.maker.control.exchange(draw_seed())[0][0]
-        return program, sources, seed
 
-    def _make_program(self, batch: Batch) -> StepProgram:
-        maker, seat = self.maker, self.seat
-        assert seat is not None and self.homes is not None and maker.first_plan is not None
+        def serves(known: StepVariant | _Trace | None) -> bool:
+            return bool(
+                known and known.signature == signature and known.capture.guards_hold(sources, batch.rank.device)
+            )
+
+        variant = next(filter(serves, self.steps), None)
+        is_known_to_all, seed = self._agree(batch, variant)  # type: ignore[arg-type]
+        if variant is None or not is_known_to_all:
+            is_first = all(self.maker.control.exchange(serves(self.first))[0])
+            variant, self.first = (
+                self._lower(batch, self.first if self.first and is_first else self._trace(batch)),
+                None,
+            )
+            self.steps = [variant, *self.steps][:MOST_VARIANTS]
+        if seed < 0 and variant.capture.is_random:
+            seed = self.maker.control.exchange(draw_seed())[0][0]
+        return variant, sources, seed
+
+    def _trace(self, batch: Batch) -> _Trace:
+        maker, call, with_gradients = self.maker, batch.whole_call(), torch.is_grad_enabled()
         if self.residence:
             for trained in maker.control.on_every_rank(self.residence.trained, lambda found: found)[1]:
                 self.residence.follow(trained)
-        signature, sources = self._describe(batch, read_state(self.model))
-        first, self.first = self.first, None
-        is_same = bool(
-            first
-            and first[0] == signature
-            and not batch.arrival.layouts
-            and first[1].guards_hold(sources, batch.rank.device)
-        )
-        captured, planner = first[1:] if first and all(maker.control.exchange(is_same)[0]) else self._trace(batch)
-        _refuse_unreachable(batch, captured)
-        plan = maker.first_plan
-        if plan.program.fingerprint != captured.graph.fingerprint:
-            plan = self._on_first_rank(later_plan, planner, plan)
-        lowered, _ = maker.control.on_every_rank(
-            lambda: lower_stages(planner.analysis, plan, seat, maker.options.compile)
-        )
-        program = StepProgram(signature, graph_digest(captured), captured, *lowered)
-        self.drivers = dict([(program, Driver(program, seat)), *self.drivers.items()][:MOST_VARIANTS])
-        return program
-
-    def _trace(self, batch: Batch) -> tuple[Capture, Planner]:
-        maker, call, with_gradients = self.maker, batch.whole_call(), torch.is_grad_enabled()
-        # A later call need not have all that the pins name.
+        signature = self._describe(batch, read_state(self.model))[0]
+        # The homes say where the parameters are. These only tell that the call need not have all that pins name.
         layouts = dict.fromkeys(self.homes.layouts, maker.rank.whole) if self.homes else {}
+        arguments = self.model, self.original, call, maker.target, maker.options, Request(), layouts, batch.arrival
         with torch.inference_mode(False), torch.set_grad_enabled(with_gradients):
-            traced, digests = maker.control.on_every_rank(
-                lambda: prepare(
-                    self.model, self.original, call, maker.target, maker.options, Request(), layouts, batch.arrival
-                ),
-                lambda prepared: graph_digest(prepared[0]),
-            )
+            traced, digests = maker.control.on_every_rank(lambda: prepare(*arguments), lambda x: graph_digest(x[0]))
         if len(set(digests)) > 1:
             raise RunError("The ranks traced different graphs. Each must hold the same model, with the same settings.")
-        return traced
+        return _Trace(signature, *traced)
+
+    def _lower(self, batch: Batch, trace: _Trace) -> StepVariant:
+        maker, seat, graph = self.maker, self.seat, trace.capture.graph
+        assert seat is not None
+        refuse_unreachable(batch, trace.capture)
+        plan = next((x.plan for x in self.precedents if x.plan.program.fingerprint == graph.fingerprint), None)
+        if plan is None:
+            plan = self._on_first_rank(later_plan, replace(trace.planner, target=maker.target), self.precedents)
+            is_solved = not (plan.solver.stopped_by or "").startswith("reuse")
+            self.precedents += (Precedent(plan, size_of(graph)),) * is_solved
+        analysis, compile = trace.planner.analysis, maker.options.compile
+        program, _ = maker.control.on_every_rank(lambda: lower_stages(analysis, plan, seat, compile))
+        return StepVariant(trace.signature, graph_digest(trace.capture), trace.capture, Driver(program, seat))
 
     def _on_first_rank(self, search: Any, *arguments: Any) -> Plan:
         plan, notice = self.maker.control.on_first_rank(lambda: search(*arguments))
         if notice:
             warnings.warn(notice, Notice, stacklevel=2)
         return plan
-
-    def with_shells(self) -> AbstractContextManager[None]:
-        return self.residence.with_shells() if self.residence else nullcontext()
-
-    def _write_back(self, results: Mapping[Node, Tensor], sources: Mapping[Key, Tensor]) -> None:
-        assert self.seat is not None and self.homes is not None
-        for node, whole in results.items():
-            if node.kind == "update" and (key := key_of(node.leader))[0] != "parameter":
-                sources[key].copy_(whole)
-            elif node.kind == "update" and self.seat.index in self.homes.ranks(key[1]):
-                local_tensor(sources[key]).copy_(self.seat.rank.piece(whole, self.homes.layouts[key[1]]))  # type: ignore[arg-type]
-
-
-def _is_split(parameter: Tensor) -> bool:
-    return isinstance(parameter, DTensor)
-
-
-def _own_rows(batch: Batch, captured: Capture, node: Node, whole: Tensor) -> Tensor:
-    """With local inputs, each rank gets its own rows back."""
-    rows = captured.rows.get(node.label)
-    if rows is None:
-        return whole
-    return batch.move_rows(
-        batch.rank.piece(whole.view_as(whole), rows.layout), node.inputs[0].shape, rows, to_owners=True
-    )
-
-
-def _refuse_unreachable(batch: Batch, captured: Capture) -> None:
-    if torch.is_grad_enabled() and not has_loss(captured.graph):
-        raise InputError("The model returns no scalar loss that needs a gradient. Pass it labels, or set `loss`.")
-    for node in captured.graph.of_kind("gradient", "update"):
-        kind, name = key_of(node.leader)
-        if kind == "input" and (name in batch.arrival.layouts or name in batch.copied):
-            raise RunError(
-                f"With stages or microbatches, {name!r} is gathered from the ranks, so it can neither be written to "
-                "nor get a gradient. Pass every rank the whole of it."
-            )
-
-
-def _refuse_wrong_branch(results: Mapping[Node, Tensor], captured: Capture) -> None:
-    if tuple(bool(outcome) for node, outcome in results.items() if node.kind == "check") != captured.assumed:
-        raise RunError(
-            "The model branches on the values of activations, and went another way than when it was traced. A model "
-            "with pipeline stages cannot follow that."
-        )

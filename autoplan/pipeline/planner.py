@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import math
 import time
-from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from autoplan.errors import DoesNotFitError, InputError
-from autoplan.graph import Node, Value
-from autoplan.layout import Layout, R, Shape, Split, is_consistent, is_storable
-from autoplan.layout_text import format_layout, parse_layout
-from autoplan.pipeline.costs import Microstep, StepCosts, Weight, microstep, sum_dtype, weights_of
+from autoplan.layout import Layout
+from autoplan.pipeline.costs import Crossing, Microstep, StepCosts, Weight, microstep, sum_dtype, weights_of
+from autoplan.pipeline.demands import stage_demands
 from autoplan.pipeline.division import Division, Homes
 from autoplan.pipeline.report import plan_of
 from autoplan.pipeline.stages import StageGraph
-from autoplan.pipeline.storage import stored_layout, working_layout
+from autoplan.pipeline.storage import stored_layout
 from autoplan.plan import Mesh, Plan
-from autoplan.schedule import Sharding
 from autoplan.search import saved
 from autoplan.search.costs import Machine, Optimizer
 from autoplan.search.memory import trained_parameters
 from autoplan.search.planner import Planner, Target
+from autoplan.search.reuse import Precedent, follow_precedent, size_of
 from autoplan.search.space import Analysis, Demands
 from cost_models import Group, format_bytes
 
@@ -52,227 +51,145 @@ class Solved(NamedTuple):
 class PipelinePlanner:
     def __init__(self, whole: Planner, division: Division, homes: Homes | None = None) -> None:
         """`whole` is for the whole graph and mesh. `homes` are those of an earlier plan."""
-        self.whole, self.division, self.arrangement = whole, division, division.arrangement
-        machine, arrangement = whole.machine(), self.arrangement
-        groups = arrangement.in_stage(machine.groups, Group(1, 1))
-        between = Group(1, 1) if arrangement.axis is None else machine.groups[arrangement.axis]
-        self.costs = StepCosts(arrangement, replace(machine, mesh=arrangement.stage_mesh, groups=groups), between)
-        self.layouts: dict[str, Layout] = dict(homes.layouts) if homes else {}
+        self.whole, self.division, self.stages = whole, division, division.stages
+        machine, self.arrangement = whole.machine(), division.arrangement
+        axis, groups = self.arrangement.axis, self.arrangement.in_stage(machine.groups, Group(1, 1))
+        between = Group(1, 1) if axis is None else machine.groups[axis]
+        machine = replace(machine, mesh=self.arrangement.stage_mesh, groups=groups)
+        self.costs = StepCosts(self.arrangement, machine, between)
         self.is_sharded = whole.options.strategy not in _UNSHARDED
-        self.known: dict[Hashable, list[Solved]] = {}
+        # As stored. A tied weight has one layout, so its later stages follow its first.
+        self.layouts: dict[str, Layout] = dict(homes.layouts) if homes else {}
         self.solved: dict[int, Solved] = {}
+        # Every rank has the whole batch, and what is computed from it up front.
+        made = {node for node in division.microbatch.up_front if not node.is_view}
+        self.input_bytes = sum(v.nbytes() for node in made.union(whole.graph.of_kind("input")) for v in node.outputs)
         if homes and (strays := [n for n, ranks in division.holders.items() if set(ranks) - set(homes.ranks(n))]):
             raise InputError(f"a stage that does not hold {strays[0]!r} would need it")
 
     def search(self, seconds: float) -> Plan:
-        """Raises DoesNotFitError at the first stage that does not fit."""
-        deadline, stages = time.monotonic() + seconds, self.division.stages
-        unsolved = {stage.structure for stage in stages}
-        for rank in range(self.arrangement.ranks):
-            mine = range(rank, len(stages), self.arrangement.ranks)
-            in_flight = self.costs.in_flight(rank, dict.fromkeys(mine, 1))
-            for index in mine:
-                share = (deadline - time.monotonic()) / max(len(unsolved), 1)
-                self._solve(index, max(in_flight[index], 1), self._room(index, mine, in_flight), max(share, 0.1))
-                unsolved.discard(stages[index].structure)
-        return self._plan()
+        deadline, unsolved = time.monotonic() + seconds, {stage.structure for stage in self.stages}
 
-    def adopt(self, plan: Plan) -> Plan:
-        """A saved plan, checked and costed again. Raises InputError, with the reason, if it does not apply."""
+        def solve(index: int, planner: Planner) -> Plan:
+            share = max((deadline - time.monotonic()) / max(len(unsolved), 1), 0.1)
+            unsolved.discard(self.stages[index].structure)
+            return replace(planner, options=planner.options.model_copy(update={"time_limit": share})).search_nearest()
+
+        return self._plan(solve, lambda _: None)
+
+    def follow(self, plan: Plan) -> Plan:
+        """An earlier plan, checked and costed again. Raises InputError, with the reason, if it does not apply."""
         assert plan.pipeline is not None
-        checked: dict[Hashable, Solved] = {}
-        for index, (stage, entry) in enumerate(zip(self.division.stages, plan.pipeline.stages, strict=True)):
-            demands = self._demands(stage)
-            if (key := (_kind(stage, demands), entry.plan)) not in checked:
-                planner, its = self._planner(stage, demands, 1), plan.pipeline.plans[entry.plan]
-                sharding = saved.decode(stage.graph, its.program, self.arrangement.replica_mesh)
+        entries, plans = plan.pipeline.stages, plan.pipeline.plans
+
+        def carry_over(index: int, planner: Planner) -> Plan:
+            its = plans[entries[index].plan]
+            if plan.program.fingerprint == self.whole.graph.fingerprint:
+                sharding = saved.decode(planner.graph, its.program, self.arrangement.replica_mesh)
                 saved.check(planner.space(fold=False), sharding)
-                checked[key] = self._solved(planner, planner.plan_of(sharding, its.solver), sharding)
-            self._settle(index, checked[key])
-        return self._plan()
+                return planner.plan_of(sharding, its.solver)
+            if found := follow_precedent(planner, [Precedent(its, size_of(planner.graph))]):
+                return found
+            raise InputError("it is for much other shapes, another mode, or another version of the model")
 
-    def _solve(self, index: int, in_flight: int, room: float, seconds: float) -> None:
-        stage = self.division.stages[index]
-        demands = self._demands(stage)
-        alike = self.known.setdefault(_kind(stage, demands), [])
-        found = next((each for each in alike if self._needs(stage, each, in_flight) <= room), None)
-        if found is None:
-            planner = self._planner(stage, demands, in_flight)
-            limit = max(int(room * MARGIN), 1) if room < math.inf else None
-            planner = replace(
-                planner, options=planner.options.model_copy(update={"memory": limit, "time_limit": seconds})
-            )
-            plan = planner.search_nearest()
-            found = self._solved(planner, plan, saved.decode(stage.graph, plan.program, plan.mesh.shape))
-            if (excess := self._needs(stage, found, in_flight) - room) > 0 and len(
-                self.division.stages
-            ) == self.arrangement.ranks:
-                raise self._shortfall(index, int((self.whole.limit or 0) + excess))
-            alike.append(found)
-        self._settle(index, found)
+        return self._plan(carry_over, lambda index: entries[index].plan)
 
-    def _room(self, index: int, mine: Sequence[int], in_flight: Mapping[int, int]) -> float:
-        """The memory for a stage. Stages of one rank share theirs, in proportion to their weights and activations."""
-        if self.whole.limit is None:
-            return math.inf
-        stages, left = self.division.stages, float(self.whole.limit - self._input_bytes)
-        left -= sum(self._in_transit(stages[other]) for other in mine)
-        done = {other: self.solved[other] for other in mine if other in self.solved}
-        left -= sum(self._needs(stages[i], its, in_flight[i]) - its.cost.working.total() for i, its in done.items())
-        sizes = {other: self._size(stages[other], in_flight[other]) for other in mine if other not in done}
-        running = max((its.cost.working.total() for its in done.values()), default=0)
-        return min(left * sizes[index] / sum(sizes.values()), left - max(running, 0))
+    def weights(self, rank: int) -> list[Weight]:
+        found: dict[str, Weight] = {}
+        for stage in self.stages[rank :: self.arrangement.ranks]:
+            found |= {n: x for n, x in weights_of(stage, self.layouts).items() if x.is_trained or n not in found}
+        return [weight._replace(holders=len(self.division.holders[name])) for name, weight in found.items()]
 
-    def _size(self, stage: StageGraph, in_flight: int) -> float:
-        made = [
-            value.nbytes()
-            for node in stage.graph.of_kind("op")
-            if not (node.backward or node.is_view)
-            for value in node.outputs
-        ]
-        weights = sum(value.nbytes() for value in map(stage.stored, stage.parameters.values()))
-        return 1 + 2 * weights + in_flight * sum(made) / 4 + 2 * max(made, default=0)
+    def _plan(self, solve: Callable[[int, Planner], Plan], tag: Callable[[int], Hashable]) -> Plan:
+        """Stages that are alike, and have one `tag`, share a plan where it fits. The first ranks are the fullest."""
+        ranks, peaks = self.arrangement.ranks, []
+        known: dict[Hashable, list[Solved]] = defaultdict(list)
+        for rank in range(ranks):
+            in_flight = self.costs.in_flight(rank, dict.fromkeys(range(rank, len(self.stages), ranks), 1))
+            for index, count in in_flight.items():
+                stage, room = self.stages[index], self._room(index, in_flight)
+                demands = stage_demands(self.whole, self.division, stage, self.layouts)
+                alike = known[stage.structure, tag(index), *((node.name, x) for node, x in demands.layouts.items())]
+                found = next((each for each in alike if self._needs(stage, each, count) <= room), None)
+                if found is None:
+                    planner = self._planner(stage, demands, max(count, 1), room)
+                    alike.append(found := _solved(planner, solve(index, planner)))
+                self.solved[index] = found
+                self.layouts |= self._stored(stage, found)
+            peak = self.costs.peak(rank, self.weights(rank), {index: self.solved[index].cost for index in in_flight})
+            peaks.append(peak + Counter({"buffers and inputs": self.input_bytes}))
+            if peaks[-1].total() > (self.whole.limit or math.inf):
+                raise self._shortfall(rank, peaks[-1])
+        solved = [self.solved[index][:2] for index in range(len(self.stages))]
+        return plan_of(self.whole, self.division, self.costs, solved, list(map(self.weights, range(ranks))), peaks)
+
+    def _room(self, index: int, in_flight: Mapping[int, int]) -> float:
+        """The memory for a stage. Those of one rank share theirs by size, and only one of them works at a time."""
+        left, working, sizes = (self.whole.limit or math.inf) - self.input_bytes, 0, {}
+        for other, count in in_flight.items():
+            stage = self.stages[other]
+            left -= self.costs.in_transit(Crossing.of(stage.graph, self.arrangement.replica_mesh))
+            if solved := self.solved.get(other):
+                left -= self._needs(stage, solved, count) - solved.cost.working.total()
+                working = max(working, solved.cost.working.total())
+            else:
+                sizes[other] = _rough_size(stage, count)
+        return min(left * sizes[index] / sum(sizes.values()), left - working)
 
     def _needs(self, stage: StageGraph, solved: Solved, in_flight: int) -> int:
         during, _ = self.costs.state(list(weights_of(stage, self._stored(stage, solved)).values()))
-        return during.total() + in_flight * solved.cost.kept + solved.cost.working.total()
+        return during.total() + max(in_flight, 1) * solved.cost.kept + solved.cost.working.total()
 
-    def _in_transit(self, stage: StageGraph) -> int:
-        machine = self.costs.machine
-        sent, received = (
-            sum(
-                machine.nbytes(value, self._between_stages(value))
-                for n in stage.graph.of_kind(kind)
-                for value in n.inputs + n.outputs
-            )  # type: ignore[arg-type]
-            for kind in ("sent", "received")
-        )
-        return self.costs.in_transit(sent, received)
-
-    @property
-    def _input_bytes(self) -> int:
-        """Every rank has the whole batch, and what is computed from it up front."""
-        made = (node for node in self.division.microbatch.up_front if not node.is_view)
-        return sum(value.nbytes() for node in {*made, *self.whole.graph.of_kind("input")} for value in node.outputs)
-
-    def _planner(self, stage: StageGraph, demands: Demands, in_flight: int) -> StagePlanner:
-        arrangement, machine = self.arrangement, self.costs.machine
-        groups = tuple(
-            Group(1, 1) if size == 1 else group
-            for size, group in zip(arrangement.replica_mesh, machine.groups, strict=True)
-        )
+    def _planner(self, stage: StageGraph, demands: Demands, in_flight: int, room: float) -> StagePlanner:
+        arrangement, machine, mesh = self.arrangement, self.costs.machine, self.arrangement.replica_mesh
+        groups = tuple(group if size > 1 else Group(1, 1) for size, group in zip(mesh, machine.groups, strict=True))
         optimizer = Optimizer(bytes_per_element=self._bytes_beside_weights(stage), steps=False)
-        machine = replace(
-            machine, mesh=arrangement.replica_mesh, groups=groups, optimizer=optimizer, in_flight=in_flight
-        )
+        machine = replace(machine, mesh=mesh, groups=groups, optimizer=optimizer, in_flight=in_flight)
         names = arrangement.mesh.names and arrangement.in_stage(arrangement.mesh.names, "stage")
-        target = Target(machine.cluster, Mesh(shape=arrangement.replica_mesh, names=names))
-        return StagePlanner(Analysis(stage.graph), target, self.whole.options, demands, machine)
+        options = self.whole.options.model_copy(update={"memory": self.whole.limit and max(int(room * MARGIN), 1)})
+        target = Target(machine.cluster, Mesh(shape=mesh, names=names))
+        return StagePlanner(Analysis(stage.graph), target, options, demands, machine)
 
     def _bytes_beside_weights(self, stage: StageGraph) -> float:
         """For each element of a working weight: its gradient's sum, and its share of what is stored."""
-        largest = max(
-            trained_parameters(stage.graph), key=lambda node: (node.outputs[0].nbytes(), node.label), default=None
-        )
-        if largest is None:
+        trained = trained_parameters(stage.graph)
+        if not trained:
             return 0
+        largest = max(trained, key=lambda node: (node.outputs[0].nbytes(), node.label))
         stored, shards = stage.stored(largest), self.arrangement.replicas if self.is_sharded else 1
         is_copy = shards > 1 or stored.dtype != largest.outputs[0].dtype
         state = self.costs.machine.optimizer.state_bytes(stored, (1024,)) / 1024
         return sum_dtype(stored.dtype).itemsize + (state + is_copy * stored.dtype.itemsize) / shards
 
-    def _demands(self, stage: StageGraph) -> Demands:
-        arrangement, layouts = self.arrangement, {}
-        for node in stage.graph.nodes:
-            if node.kind in ("sent", "received"):
-                layouts[node] = self._between_stages((node.inputs + node.outputs)[0])
-            elif node.kind == "parameter" and node.label in self.layouts:
-                layouts[node] = layout = working_layout(self.layouts[node.label], arrangement.replicating)
-                if not (is_consistent(layout) and is_storable(node.outputs[0].shape, layout, arrangement.replica_mesh)):
-                    raise InputError(f"{node.label!r} cannot be gathered over the replicas alone")
-            elif pin := self._pin(node, stage):
-                layouts[node] = pin
-        return Demands(layouts)
-
-    def _pin(self, node: Node, stage: StageGraph) -> Layout | None:
-        """A pin means the same words for a microbatch as for the batch."""
-        whole, arrangement = self.whole, self.arrangement
-        origin = self.division.microbatch.origins.get(stage.origins.get(node, node))
-        if origin is None or origin not in whole.settled.layouts or not node.outputs:
-            return None
-        if node.kind == "input" and (whole.options.inputs == "local" or origin.kind != "input"):
-            return None
-        words = format_layout(whole.settled.layouts[origin], origin.outputs[0].shape, arrangement.mesh.shape)
-        if arrangement.axis is not None and words[arrangement.axis] != R:
-            raise InputError(f"the pin on {origin.label!r} splits the pipeline's axis, where it must have R")
-        return parse_layout(arrangement.in_stage(words, R), node.outputs[0].shape, arrangement.replica_mesh)
-
-    def _between_stages(self, value: Value) -> Layout:
-        return _spread(value.shape, self.arrangement.replica_mesh)
-
-    def _solved(self, planner: StagePlanner, plan: Plan, sharding: Sharding) -> Solved:
-        working = [sharding.strategies[node].outputs[0] for node in planner.graph.of_kind("parameter")]
-        return Solved(plan, microstep(planner.graph, sharding, planner.machine()), working)
-
     def _stored(self, stage: StageGraph, solved: Solved) -> dict[str, Layout]:
-        arrangement, trained, layouts = self.arrangement, trained_parameters(stage.graph), {}
+        trained, mesh, layouts = trained_parameters(stage.graph), self.arrangement.stage_mesh, {}
         for (name, node), working in zip(stage.parameters.items(), solved.working, strict=True):
-            axes = arrangement.replicating if self.is_sharded and node in trained else ()
-            layouts[name] = self.layouts.get(name) or stored_layout(
-                node.outputs[0].shape, working, arrangement.stage_mesh, axes
-            )
+            axes = self.arrangement.replicating if self.is_sharded and node in trained else ()
+            layouts[name] = self.layouts.get(name) or stored_layout(node.outputs[0].shape, working, mesh, axes)
         return layouts
 
-    def _settle(self, index: int, solved: Solved) -> None:
-        """A tied weight has one layout, so its other stages must follow."""
-        self.solved[index] = solved
-        self.layouts |= self._stored(self.division.stages[index], solved)
-
-    def weights(self, rank: int) -> list[Weight]:
-        found: dict[str, Weight] = {}
-        for stage in self.division.stages[rank :: self.arrangement.ranks]:
-            found |= {
-                name: weight
-                for name, weight in weights_of(stage, self.layouts).items()
-                if weight.is_trained or name not in found
-            }
-        return [weight._replace(holders=len(self.division.holders[name])) for name, weight in found.items()]
-
-    def _plan(self) -> Plan:
-        ranks, solved = self.arrangement.ranks, [self.solved[index] for index in range(self.arrangement.stages)]
-        weights = [self.weights(rank) for rank in range(ranks)]
-        peaks = [
-            self.costs.peak(rank, weights[rank], {i: solved[i].cost for i in range(rank, len(solved), ranks)})
-            + Counter({"buffers and inputs": self._input_bytes})
-            for rank in range(ranks)
-        ]
-        fullest = max(range(ranks), key=lambda rank: peaks[rank].total())
-        if peaks[fullest].total() > (self.whole.limit or math.inf):
-            raise self._shortfall(fullest, peaks[fullest].total())
-        return plan_of(self.whole, self.division, self.costs, [(s.plan, s.cost) for s in solved], weights, peaks)
-
-    def _shortfall(self, stage: int, needed: int) -> DoesNotFitError:
+    def _shortfall(self, rank: int, peak: Counter[str]) -> DoesNotFitError:
         arrangement = self.arrangement
-        where = f"Stage {stage} of {arrangement.stages}" if arrangement.stages > 1 else "It"
-        return DoesNotFitError(
-            f"No plan fits in {format_bytes(self.whole.limit or 0)} of memory per device. The smallest found is on a "
-            f"mesh of {arrangement.mesh.shape}, with {arrangement.microbatches} microbatches. {where} needs "
-            f"{format_bytes(needed)}.\nUse more devices, shorter rows or a higher `memory`.",
-            needed,
-        )
+        where = f" on rank {rank} of {arrangement.ranks} in the pipeline" * (arrangement.ranks > 1)
+        lines = [
+            f"No plan fits in {format_bytes(self.whole.limit or 0)} of memory per device. The smallest found, with a "
+            f"mesh of {arrangement.mesh.shape} and {arrangement.microbatches} microbatches, needs "
+            f"{format_bytes(peak.total())}{where}:",
+            *(f"  {cause:<22}{format_bytes(size):>12}" for cause, size in peak.most_common()),
+            "Use more devices, more microbatches or a higher `memory`.",
+        ]
+        return DoesNotFitError("\n".join(lines), peak.total())
 
 
-def _kind(stage: StageGraph, demands: Demands) -> Hashable:
-    """Equal for stages that one plan can serve."""
-    return stage.structure, frozenset((node.name, layout) for node, layout in demands.layouts.items())
+def _solved(planner: Planner, plan: Plan) -> Solved:
+    sharding = saved.decode(planner.graph, plan.program, plan.mesh.shape)
+    working = [sharding.strategies[node].outputs[0] for node in planner.graph.of_kind("parameter")]
+    return Solved(plan, microstep(planner.graph, sharding, planner.machine()), working)
 
 
-def _spread(shape: Shape, mesh: Shape) -> Layout:
-    """Each axis splits the first dimension that it divides, so that no byte crosses between stages twice."""
-    left, layout = list(shape), []
-    for ranks in mesh:
-        dim = next((dim for dim, size in enumerate(left) if ranks > 1 and size and size % ranks == 0), None)
-        layout.append(R if dim is None else Split(dim, shape[dim] // left[dim], ranks))
-        if dim is not None:
-            left[dim] //= ranks
-    return tuple(layout)  # type: ignore[arg-type]
+def _rough_size(stage: StageGraph, in_flight: int) -> float:
+    """Its weights with their state, a share of its activations, and the largest of those twice over."""
+    forward = (node for node in stage.graph.of_kind("op") if not (node.backward or node.is_view))
+    made = [value.nbytes() for node in forward for value in node.outputs]
+    weights = sum(value.nbytes() for value in map(stage.stored, stage.parameters.values()))
+    return 1 + 2 * weights + in_flight * sum(made) / 4 + 2 * max(made, default=0)

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from autoplan.capture import Capture
 from autoplan.graph import Node
 from autoplan.layout import Layout
 from autoplan.lowering.compiled import Compiled
@@ -16,7 +15,6 @@ from autoplan.pipeline.division import Division, Homes
 from autoplan.pipeline.seat import Seat
 from autoplan.pipeline.stages import StageGraph
 from autoplan.plan import Plan
-from autoplan.runtime.execution import Signature
 from autoplan.schedule import Sharding
 from autoplan.search import saved
 from autoplan.search.space import Analysis
@@ -36,13 +34,8 @@ class StageProgram:
         return (strategy.inputs + strategy.outputs)[0]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class StepProgram:
-    """A graph of the model, and the calls that it serves."""
-
-    signature: Signature
-    digest: int
-    capture: Capture
     division: Division
     # This rank's, by their number.
     stages: Mapping[int, StageProgram]
@@ -58,7 +51,7 @@ class StepProgram:
         return {node.label: index for index, stage in stages for node in stage.graph.of_kind("output", "lazy output")}
 
 
-def lower_stages(analysis: Analysis, plan: Plan, seat: Seat, compile: bool) -> tuple[Division, dict[int, StageProgram]]:
+def lower_stages(analysis: Analysis, plan: Plan, seat: Seat, compile: bool) -> StepProgram:
     assert plan.pipeline is not None
     homes, programs = Homes.of(plan), {}
     division = Division.of(analysis, homes.arrangement, homes.first_stages)
@@ -68,7 +61,7 @@ def lower_stages(analysis: Analysis, plan: Plan, seat: Seat, compile: bool) -> t
         lowered = lower(stage.graph, rules, sharding, seat.in_replica(homes.arrangement), seat.rank.device, compile)
         gradients = tuple(node.label for node in lowered.backward.results if node.kind == "gradient")
         programs[index] = StageProgram(stage, sharding, lowered.forward, _adding(lowered.backward, compile), gradients)
-    return division, programs
+    return StepProgram(division, programs)
 
 
 def _adding(phase: Phase, compile: bool) -> Phase:

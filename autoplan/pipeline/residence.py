@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -26,8 +25,6 @@ from autoplan.runtime.rank import Rank
 from autoplan.torch_private import local_tensor, module_tables, take_layout
 
 _VISIT, _SHELL = "_autoplan_all_stages", "_autoplan_shell"
-# Of the models that have a pipeline, the latest last.
-alive: list[weakref.ref[Residence]] = []
 
 
 def move_in(model: nn.Module, provisional: Rank, seat: Seat, homes: Homes) -> Stored:
@@ -71,7 +68,6 @@ class Residence:
         self._show(False)
         for name in self.absent:
             setattr(self.parameters[name], _SHELL, True)
-        alive.append(weakref.ref(self))
         _watch_optimizers()
 
     @contextmanager

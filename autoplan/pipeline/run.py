@@ -21,11 +21,13 @@ from autoplan.pipeline.seat import Seat, exchange
 from autoplan.pipeline.storage import gathers, reductions
 from autoplan.runtime.execution import Key, key_of
 from autoplan.runtime.lazy import LazyTensor
-from autoplan.torch_private import local_tensor
 
 
 class StepRun:
-    """Changes nothing of the model's. Call it without gradients or autocast."""
+    """Changes nothing of the model's. Call it without gradients or autocast.
+
+    Of `sources`, the parameters are this rank's pieces, and all else is whole.
+    """
 
     def __init__(
         self, program: StepProgram, seat: Seat, homes: Homes, sources: Mapping[Key, Tensor], seed: int
@@ -35,6 +37,7 @@ class StepRun:
         self.replica = seat.replica(self.arrangement)
         self.wholes = self._up_front()
         parameters = {name: node for each in program.stages.values() for name, node in each.stage.parameters.items()}
+        self.shapes = {name: node.outputs[0].shape for name, node in parameters.items()}
         self.weights = {name: self._working(node) for name, node in parameters.items()}
         self.sums = {
             name: torch.zeros_like(weight, dtype=sum_dtype(sources["parameter", name].dtype))
@@ -92,7 +95,7 @@ class StepRun:
         for name in sorted(self.sums):
             parameter = self.sources["parameter", name]
             moves = reductions(self.homes.layouts[name], self.arrangement.replicating)
-            piece = self.seat.rank.follow(self.sums.pop(name), tuple(parameter.shape), moves)
+            piece = self.seat.rank.follow(self.sums.pop(name), self.shapes[name], moves)
             pieces[name] = self._over_holders(name, piece).to(parameter.dtype).contiguous()
         return pieces
 
@@ -106,7 +109,7 @@ class StepRun:
 
     def _working(self, node: Node) -> Tensor:
         value = node.outputs[0]
-        piece = local_tensor(self.sources["parameter", node.label]).detach().to(value.dtype)  # type: ignore[arg-type]
+        piece = self.sources["parameter", node.label].to(value.dtype)
         moves = gathers(self.homes.layouts[node.label], self.arrangement.replicating)
         return self.seat.rank.follow(piece, value.shape, moves)
 

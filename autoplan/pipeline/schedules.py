@@ -21,9 +21,10 @@ from autoplan.torch_private import skip_stage_setup
 
 class Driver:
     def __init__(self, program: StepProgram, seat: Seat) -> None:
+        self.program = program
         self.arrangement = arrangement = program.division.arrangement
         self.stages = [_Stage(index, arrangement.stages, seat) for index in program.stages]
-        self.trains = bool(program.capture.backward_of)
+        self.trains = any(node.backward for node in program.division.microbatch.graph.nodes)
         self.schedule = _schedule(self.stages, arrangement.microbatches) if seat.ranks > 1 and self.trains else None
 
     def drive(self, run: StepRun) -> None:

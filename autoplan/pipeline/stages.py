@@ -15,6 +15,7 @@ import torch
 
 from autoplan.errors import InputError
 from autoplan.graph import Graph, Node, Value, map_values
+from autoplan.layout import Layout, Placement, R, Shape, Split
 from autoplan.pipeline.outline import Outline
 
 aten = torch.ops.aten
@@ -46,6 +47,18 @@ class StageGraph:
 def cut(graph: Graph, homes: Mapping[str, int], stages: int) -> list[StageGraph]:
     """`homes` has the first stage of each parameter."""
     return _Cutter(graph, homes, stages).cut()
+
+
+def crossing_layout(shape: Shape, mesh: Shape) -> Layout:
+    """Each axis splits the first dimension that it divides, so that no byte crosses between stages twice."""
+    left = list(shape)
+    layout: list[Placement] = []
+    for ranks in mesh:
+        dim = next((dim for dim, size in enumerate(left) if ranks > 1 and size and size % ranks == 0), None)
+        layout.append(R if dim is None else Split(dim, shape[dim] // left[dim], ranks))
+        if dim is not None:
+            left[dim] //= ranks
+    return tuple(layout)
 
 
 class _Draft:

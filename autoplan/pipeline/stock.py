@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -11,52 +11,43 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from autoplan.pipeline import residence
 from autoplan.pipeline.costs import sum_dtype
+from autoplan.pipeline.residence import Residence
 from autoplan.pipeline.seat import Seat
 from autoplan.torch_private import around_total_norm
 
+# Of the models that have a pipeline, the latest last.
+_residences: list[weakref.ref[Residence]] = []
 
-@functools.cache
-def watch_clipping() -> None:
-    around_total_norm(_norm_over_stages)
+
+def watch_clipping(residence: Residence) -> None:
+    """This wraps what gives the norm within one mesh, which is in place once parameters are DTensors."""
+    if not _residences:
+        around_total_norm(_norm_over_stages)
+    _residences.append(weakref.ref(residence))
 
 
 def _norm_over_stages(
     norm: Callable[..., Tensor], tensors: Iterable[Tensor], order: float, refuse_nonfinite: bool, foreach: bool | None
 ) -> Tensor:
     """A stage may have none of the gradients that are clipped, and must take part all the same."""
-    gradients = list(tensors)
-    models = [model for reference in residence.alive if dist.is_initialized() and (model := reference())]
-    given = set(map(id, gradients))
-    names = {
-        model: {id(x.grad): name for name, x in model.parameters.items() if id(x.grad) in given} for model in models
-    }
-    involved = [model for model in models if names[model] or not gradients]
-    if not involved:
-        return norm(gradients, order, refuse_nonfinite, foreach)
-    seat, order = involved[-1].seat, float(order)
+    gradients = {id(x): x for x in tensors}
+    seat, first_holders = None, {}
+    for residence in filter(None, (reference() for reference in _residences if dist.is_initialized())):
+        found = {id(x.grad): name for name, x in residence.parameters.items() if id(x.grad) in gradients}
+        first_holders |= {key: residence.homes.ranks(name)[0] for key, name in found.items()}
+        seat = residence.seat if found or not gradients else seat
+    if seat is None:
+        return norm(list(gradients.values()), order, refuse_nonfinite, foreach)
     # A tied weight counts on its first holder, and what is not the pipeline's on the first stage.
-    first = {key: model.homes.ranks(name)[0] for model in involved for key, name in names[model].items()}
-    norms = [
-        norm([x], order, False, foreach)
-        for x in gradients
-        if first.get(id(x), 0) == seat.index and not isinstance(x, DTensor)
-    ]
-    if split := [x for x in gradients if first.get(id(x), 0) == seat.index and isinstance(x, DTensor)]:
-        norms.append(norm(split, order, False, foreach).full_tensor())  # type: ignore[attr-defined]
-    mine = torch.stack(
-        [x.to(seat.rank.device, torch.float64) for x in norms]
-        or [torch.zeros((), dtype=torch.float64, device=seat.rank.device)]
-    )
+    mine = norm([x for key, x in gradients.items() if first_holders.get(key, 0) == seat.index], order, False, foreach)
+    mine = (mine.full_tensor() if isinstance(mine, DTensor) else mine).to(seat.rank.device, torch.float64)
     stages = mine.new_empty(seat.ranks)
-    dist.all_gather_single(stages, torch.linalg.vector_norm(mine, order).view(1), group=seat.group)
-    total = torch.linalg.vector_norm(stages, order).to(gradients[0].dtype if gradients else torch.float32)
-    if refuse_nonfinite and not math.isfinite(total):
-        raise RuntimeError(
-            f"The total norm of order {order} of the gradients is non-finite, so they cannot be clipped."
-        )
-    return total
+    dist.all_gather_single(stages, mine.view(1), group=seat.group)
+    total = torch.linalg.vector_norm(stages, float(order))
+    if refuse_nonfinite and not total.isfinite():
+        raise RuntimeError(f"The gradients' total norm of order {order} is non-finite, so they cannot be clipped.")
+    return total.to(next((x.dtype.to_real() for x in gradients.values()), torch.float32))
 
 
 def spread_overflow(pieces: Sequence[Tensor], seat: Seat) -> None:
