@@ -259,6 +259,7 @@ class RunnerUp(_Part):
     pipeline_axis: Count | None
     stages: Count
     microbatches: Count
+    replica_axes: tuple[Count, ...] = ()
     # None if it was not solved.
     step_time_s: Amount | None
     peak_memory_bytes: Count | None

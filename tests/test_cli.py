@@ -29,6 +29,15 @@ def test_compare_shows_the_found_plan_beside_the_recipes(run):
     assert rows[0]["step_time_s"] == min(row["step_time_s"] for row in rows)
 
 
+def test_a_number_of_devices_is_given_a_mesh_and_inference_has_no_gradients(run, tmp_path):
+    assert run("plan", "mlp", "--cluster", "h100", "--devices", 2, "--inference", "-o", tmp_path / "plan.json")[0] == 0
+    plan = autoplan.Plan.load(tmp_path / "plan.json")
+    assert (plan.mesh.shape, list(plan.inputs)) == ((2,), ["features"])
+    assert not {"gradients", "optimizer state"} & plan.estimate.memory_bytes.keys()
+    rows = json.loads(run("compare", "mlp", "--cluster", "h100", "--devices", 2, "--json")[1])
+    assert [row["name"] for row in rows[:2]] == ["auto", "ddp"]
+
+
 def test_verify_trains_both_ways(run):
     status, out, _ = run("verify", "tiny-gpt2", "--nproc", 2, "--batch", 2, "--seq", 8)
     assert status == 0
@@ -47,6 +56,8 @@ def test_verify_trains_both_ways(run):
         ("plan llama3-8 --mesh 2", 2, "llama3-8b"),
         ("plan mlp --mesh 2 --pin weight", 2, "PATTERN=R,S0"),
         ("plan mlp --mesh 2 -o no/such/plan.json", 2, "folder does not exist"),
+        ("plan mlp --mesh 2 --devices 2", 2, "either"),
+        ("plan mlp --devices 99999999999", 2, "at most 1,048,576 devices"),
         ("plan mlp --mesh 2 --batch 0", 2, "--batch must be"),
         ("explain no-such-plan.json", 2, "No such file"),
         ("compare a.json b.json --mesh 2", 2, "need a model"),

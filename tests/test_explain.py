@@ -63,7 +63,7 @@ def test_a_recipe_is_recognised_from_its_sharding(strategy, mesh, words):
 
 
 def test_the_sentence_names_each_axis_and_what_is_recomputed(plan):
-    assert re.match(r"FSDP over 2 nodes, tensor (and sequence )?parallel inside each, attention", sentence(plan))
+    assert re.match(r"FSDP over 2 nodes; tensor (and sequence )?parallel inside each; attention, ", sentence(plan))
     axes = [
         AxisUse(devices=8, nodes=8, splits={"data": 1}, weights="fsdp", sequence_parallel=False),
         AxisUse(
@@ -124,6 +124,33 @@ def test_two_plans_differ_in_their_layouts_and_their_price(plan):
     assert re.search(r"layers\.\*\.mlp\.up_proj\.weight +2 +S0\S*,S\S+ +R,R", text)
     assert re.search(r"\nrecompute +\S+ [mu]s +0 s +-\S+ [mu]s\n", text)
     assert differences(("a", "b"), plan, plan) == "a and b are the same plan."
+
+
+def test_stages_and_microbatches_are_explained_compared_and_printed(run, tmp_path):
+    job = "tiny-llama --cluster ideal --mesh 2 --batch 8 --seq 16 --pipeline 0 --schedule 1f1b"
+    for count in (2, 4):
+        assert run("plan", *job.split(), "--microbatches", count, "-o", tmp_path / f"{count}.json")[0] == 0
+    out = run("explain", path := tmp_path / "4.json", "--html", tmp_path / "plan.html")[1]
+    assert "Pipeline parallel over 2 devices, 4 microbatches through 2 stages (1F1B)." in out
+    assert re.search(r"\n +1 +1 .*lm_head\n.*pipeline bubble", out, re.DOTALL)
+    schedule = re.search(r'id="schedule".*?</svg>', (tmp_path / "plan.html").read_text(), re.DOTALL)[0]
+    assert [path.count("Z") for path in re.findall(r' d="(.*?)"', schedule)] == [4] * 4
+    assert re.search(r"pipeline.microbatches +2 +4\n", run("compare", tmp_path / "2.json", path)[1])
+    assert re.findall(r"^def (\w+)", run("explain", path, "--program", "--rank", 1)[1], re.M) == [
+        "forward_1",
+        "backward_1",
+    ]
+
+
+def test_a_split_sequence_and_split_experts_have_their_names():
+    job = load_job("tiny-llama", 1, 4096, weights=False)
+    pins = {"*.weight": "R", "layers.*.attention": "S1"}
+    long = autoplan.make_plan(job.model, (2,), job.args, job.kwargs, cluster="ideal", pins=pins)
+    assert sentence(long).startswith("Context parallel")
+    job = load_job("tiny-mixtral", 8, 16, weights=False)
+    stacks = {name: "S0" for name, weight in job.model.named_parameters() if weight.ndim == 3}
+    mixture = autoplan.make_plan(job.model, (2,), job.args, job.kwargs, cluster="h100", pins=stacks, memory="1 GiB")
+    assert "xpert parallel" in sentence(mixture)
 
 
 def test_a_pin_has_its_price(run, tmp_path):

@@ -7,6 +7,8 @@ import keyword
 import math
 import operator
 import re
+import textwrap
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -30,11 +32,15 @@ _ABOUT = """\
 # last use."""
 
 
-def source_of(program: RankProgram, mesh: Shape, coordinate: Shape) -> str:
+def source_of(programs: Mapping[str, RankProgram], mesh: Shape, coordinate: Shape, heading: str) -> str:
+    """Each program's key ends the names of its two functions."""
     imports = {"import torch"}
-    phases = {"forward": program.forward, "backward": program.backward}
-    functions = [_Function(mesh, coordinate, imports).write(name, phase) for name, phase in phases.items()]
-    heading = f"# The program of the rank at {coordinate} on a mesh of {mesh}.\n{_ABOUT}"
+    functions = [
+        _Function(mesh, coordinate, imports).write(name + suffix, phase)
+        for suffix, program in programs.items()
+        for name, phase in (("forward", program.forward), ("backward", program.backward))
+    ]
+    heading = f"{textwrap.indent(heading, '# ')}\n{_ABOUT}"
     ordered = sorted(imports, key=lambda line: (line.startswith("from"), line))
     return "\n\n\n".join(["\n".join([heading, "", *ordered, "", "aten = torch.ops.aten"]), *functions]) + "\n"
 

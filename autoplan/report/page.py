@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import resources
 from typing import Any, NamedTuple
@@ -102,7 +102,8 @@ def _others_bytes(plan: Plan, drawn: Plan, stage: int) -> int:
 
 
 def _timeline(plan: Plan, profile: Profile, seconds: float) -> dict[str, Any]:
-    lanes = [Lane("device", charts.stacked(profile.device, LANE_HEIGHT))]
+    device = _in_order(profile.device, tables.PARTS)
+    lanes = [Lane("device", charts.stacked(device, LANE_HEIGHT))]
     for index, axis in enumerate(profile.axes):
         if series := profile.links.get(str(index)):
             name = f"axis {tables.axis_name(plan, index)[:8]}, {'network' if axis.nodes > 1 else 'in node'}"
@@ -110,7 +111,7 @@ def _timeline(plan: Plan, profile: Profile, seconds: float) -> dict[str, Any]:
     return {
         "lanes": lanes,
         "height": LANE_HEIGHT,
-        "causes": [*profile.device, *["sending"] * (len(lanes) > 1)],
+        "causes": [*device, *["sending"] * (len(lanes) > 1)],
         "ticks": charts.ticks(seconds, charts.WIDTH, format_seconds),
         "backward": charts.WIDTH * profile.backward_from,
     }
@@ -122,7 +123,7 @@ def _memory(profile: Profile, peak: int, others: int, limit: int | None) -> dict
     is_near = limit is not None and limit < 8 * (peak + others)
     top = max(peak + others, limit if limit and is_near else 0)
     series: dict[str, Sequence[float]] = {_OTHERS: [charts.FULL * others / peak] * slices} if others else {}
-    series |= {cause: profile.memory[cause] for cause in [*_MEMORY_ORDER, *profile.memory] if cause in profile.memory}
+    series |= _in_order(profile.memory, _MEMORY_ORDER)
     return {
         "areas": charts.stacked(series, MEMORY_HEIGHT, charts.FULL * top / peak),
         "height": MEMORY_HEIGHT,
@@ -130,6 +131,10 @@ def _memory(profile: Profile, peak: int, others: int, limit: int | None) -> dict
         "ticks": charts.ticks(top, MEMORY_HEIGHT, format_bytes),
         "limit": MEMORY_HEIGHT * (1 - (limit or 0) / top) if is_near else None,
     }
+
+
+def _in_order(series: Mapping[str, list[int]], first: Sequence[str]) -> dict[str, list[int]]:
+    return {cause: series[cause] for cause in [*first, *series] if cause in series}
 
 
 def _rivals(plan: Plan) -> list[tuple[Alternative, dict[str, float]]]:

@@ -80,6 +80,7 @@ def runners_up(plan: Plan) -> Table:
             " x ".join(map(str, each.mesh)),
             "-" if each.pipeline_axis is None else f"{each.stages} on axis {each.pipeline_axis}",
             str(each.microbatches),
+            ",".join(map(str, each.replica_axes)) or "-",
             "-" if each.step_time_s is None else format_seconds(each.step_time_s),
             "-" if each.peak_memory_bytes is None else format_bytes(each.peak_memory_bytes),
             each.verdict,
@@ -87,7 +88,9 @@ def runners_up(plan: Plan) -> Table:
         for each in plan.runners_up
     ]
     return Table(
-        ("Runners-up", "Stages", "Microbatches", "Predicted step", "Predicted memory", "Why not"), rows, {2, 3, 4}
+        ("Runners-up", "Stages", "Microbatches", "Replica axes", "Predicted step", "Predicted memory", "Why not"),
+        rows,
+        {2, 4, 5},
     )
 
 

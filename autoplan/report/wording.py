@@ -19,9 +19,8 @@ def sentence(plan: Plan) -> str:
     """Empty for a plan that was saved without a profile."""
     if (profile := whole_profile(plan)) is None:
         return ""
-    text = ", ".join(
-        [*(_axes(profile.axes) or ["one device"]), *_steps(plan.pipeline), *_recomputation(profile.recomputed)]
-    )
+    phrases = [*(_axes(profile.axes) or ["one device"]), *_steps(plan.pipeline), *_recomputation(profile.recomputed)]
+    text = ("; " if any("," in phrase for phrase in phrases) else ", ").join(phrases)
     return text[0].upper() + text[1:]
 
 
