@@ -121,18 +121,20 @@ class Experts(nn.Module):
         super().__init__()
         self.choices = config.experts_per_token
         self.router = nn.Linear(config.hidden, config.experts, bias=False, dtype=config.dtype)
-        self.gate_up_proj = _matrices(config, config.hidden, 2 * config.mlp_hidden)
-        self.down_proj = _matrices(config, config.mlp_hidden, config.hidden)
+        count, hidden, inner = config.experts, config.hidden, config.mlp_hidden
+        self.gate_up_proj = nn.Parameter(torch.empty(count, 2 * inner, hidden, dtype=config.dtype))
+        self.down_proj = nn.Parameter(torch.empty(count, hidden, inner, dtype=config.dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for matrices in (self.gate_up_proj, self.down_proj):
+            bound = matrices.shape[2] ** -0.5
+            nn.init.uniform_(matrices, -bound, bound)
 
     def forward(self, hidden: Tensor) -> Tensor:
         scores, ids = self.router(hidden).topk(self.choices)
         weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))
         return experts(hidden, ids, weights, self.gate_up_proj, self.down_proj)
-
-
-def _matrices(config: DecoderConfig, inputs: int, outputs: int) -> nn.Parameter:
-    bound = inputs**-0.5
-    return nn.Parameter(torch.empty(config.experts, outputs, inputs, dtype=config.dtype).uniform_(-bound, bound))
 
 
 def _linear(config: DecoderConfig, inputs: int, outputs: int) -> nn.Linear:

@@ -37,10 +37,9 @@ class _Group:
         self.rank, self.size = self.group.rank(), self.group.size()
 
     def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        # The fake process group may write nothing, and counts must be plausible all the same.
         rows = rows.contiguous()
-        is_counts = rows.dtype == torch.int64 and sent == received
-        arrived = rows.clone() if is_counts else rows.new_empty(sum(received), *rows.shape[1:])
+        # The fake process group may write nothing, and counts of rows must be plausible all the same.
+        arrived = rows.clone() if rows.dtype == torch.int64 else rows.new_empty(sum(received), *rows.shape[1:])
         dist.all_to_all_single(arrived, rows, received, sent, group=self.group)
         return arrived
 

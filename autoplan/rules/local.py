@@ -10,7 +10,7 @@ import torch
 from autoplan import ops
 from autoplan.graph import Graph, Node
 from autoplan.layout import MAX, Shape, local_shape, local_start
-from autoplan.rules.experts import without_cache
+from autoplan.rules.experts import first_operand, without_cache
 from autoplan.rules.rule import Piece, Rule
 from autoplan.rules.strategies import Strategy
 
@@ -37,9 +37,11 @@ def running_rules(graph: Graph, rules: Mapping[Node, Rule], strategies: Mapping[
     """The rules of a graph's nodes and reruns. A cache that another strategy may have filled is not to be read."""
     running = {**rules, **{rerun: rules[node] for node, rerun in graph.reruns.items()}}
     for node in graph.nodes:
-        if node.target is ops.experts_backward and node.leader is not None:
-            own = strategies[node.leader]
-            if strategies.get(graph.reruns.get(node.leader, node.leader), own) != own:
+        if node.target is ops.experts_backward:
+            filler, _ = graph.producers[node.inputs[1]]
+            fillers = [each for each in (filler, graph.reruns.get(filler)) if each and each in strategies]
+            operands = strategies[node].inputs[first_operand(node) :]
+            if filler.target is not ops.experts or any(strategies[each].inputs != operands for each in fillers):
                 running[node] = without_cache(node)
     return running
 
