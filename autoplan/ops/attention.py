@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from autoplan.ops import attention_kernels as kernels
-from autoplan.ops.norms import wide_dtype
 from autoplan.ops.peers import mirror
 
 Blocks = Sequence[tuple[int, int]]
@@ -91,8 +90,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, start: int, scale: float | None) ->
 
 def _attend_unfused(q: Tensor, k: Tensor, v: Tensor, start: int, scale: float | None, dropout: float) -> list[Tensor]:
     end = start + q.shape[2]
-    out, _ = kernels.differentiable(q, k[:, :, :end], v[:, :, :end], None, True, scale, dropout, False, start)
-    return [out.detach(), q.new_zeros(q.shape[:3], dtype=wide_dtype(q.dtype))]
+    return list(kernels.forward(q, k[:, :, :end], v[:, :, :end], None, True, scale, dropout, start))
 
 
 def _dealt(tensors: list[Tensor], blocks: Blocks, groups: Sequence[str]) -> list[list[Tensor]]:

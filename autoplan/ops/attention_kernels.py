@@ -6,16 +6,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from autoplan.ops import attention_dropout
 from autoplan.ops.norms import wide_dtype
 
 aten = torch.ops.aten
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, dropout: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    dropout: float,
+    start: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp of each row of scores where the fused backward will need it."""
-    if is_fused(q, k, v, mask, causal, dropout):
+    if not start and is_fused(q, k, v, mask, causal, dropout):
         q, k, v = map(_dense_rows, (q, k, v))
         if q.is_cuda:
             return tuple(aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[:2])
@@ -24,8 +32,10 @@ def forward(
     unused = q.new_zeros(q.shape[:3], dtype=wide_dtype(q.dtype))
     if q.is_meta:
         return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2), unused
+    if q.is_cpu and dropout > 0:
+        return attention_dropout.forward(q, k, v, mask, causal, scale, dropout, start), unused
     # Backward must meet the same kernel, to draw the same dropout mask.
-    return differentiable(q, k, v, mask, causal, scale, dropout, mask_grad=dropout > 0)[0].detach(), unused
+    return differentiable(q, k, v, mask, causal, scale, dropout, dropout > 0, start)[0].detach(), unused
 
 
 def backward(
@@ -45,6 +55,8 @@ def backward(
     """The gradients of q, k and v, and of the mask if `mask_grad`."""
     if q.is_meta:
         return tuple(torch.empty_like(x) for x in (q, k, v, mask)[: 3 + mask_grad] if x is not None)
+    if q.is_cpu and dropout > 0:
+        return attention_dropout.backward(grad, q, k, v, mask, causal, scale, dropout, mask_grad, start)
     if mask_grad or start or not is_fused(q, k, v, mask, causal, dropout):
         again, leaves = differentiable(q, k, v, mask, causal, scale, dropout, mask_grad or dropout > 0, start)
         return torch.autograd.grad(again, leaves[: 3 + mask_grad], grad)

@@ -42,10 +42,11 @@ def _scores_bytes(node: Node, inputs: Sequence[Shape]) -> int:
     """With dropout, or values of another width, a CPU has no fused kernel, and holds whole matrices of scores."""
     backward = node.target is ops.attention_backward
     query, key, value = inputs[backward:][:3]
-    if query[3] == value[3] and not (node.args[9] or node.args[10] if backward else node.args[6]):
+    drops = node.args[9 if backward else 6] > 0
+    if query[3] == value[3] and not (drops or (backward and node.args[10])):
         return 0
     width = max(node.inputs[backward].dtype.itemsize, 4)
-    return width * ((3 + backward) * math.prod(query[:3]) * key[2] + 6 * math.prod(query))
+    return width * ((3 + backward - drops) * math.prod(query[:3]) * key[2] + 6 * math.prod(query))
 
 
 def _blocks_bytes(node: Node, inputs: Sequence[Shape]) -> int:
