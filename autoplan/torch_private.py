@@ -126,6 +126,10 @@ def module_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], di
     return module._parameters, module._buffers, vars(module)
 
 
+def child_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def module_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     tables = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
     return [hook for table in tables for hook in table.values()]

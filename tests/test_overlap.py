@@ -31,7 +31,8 @@ def test_zero_stages_differ_as_they_should():
 
 @ranks(2)
 def test_the_program_really_computes_between_a_start_and_its_wait(mesh):
-    twin = parallel_twin(mlp(8, 8, 8, 8, 8), mesh, (torch.randn(4, 8),), cluster="h100", strategy="fsdp")
+    # Weights this large travel alone.
+    twin = parallel_twin(mlp(*[1024] * 9), mesh, (torch.randn(4, 1024),), cluster="h100", strategy="fsdp")
     program = twin.forward.variants[0].program
     for phase, kind in ((program.forward, "all_gather"), (program.backward, "reduce_scatter")):
         nodes = list(phase.module.graph.nodes)

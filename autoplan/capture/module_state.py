@@ -49,6 +49,8 @@ class ModuleState:
     tables: dict[str, Table] = field(default_factory=dict)
     # Pairs of a name and what it holds. Equal for two states that trace to the same graph.
     key: list[tuple[str, Any]] = field(default_factory=list)
+    # Small arrays and sets, which may change in place: a copy of each, and itself.
+    mutable: list[tuple[Constant, Constant]] = field(default_factory=list)
     _names: dict[int, str] = field(default_factory=dict)
 
     def add(self, name: str, item: Any, depth: int = 0, is_parameter: bool = False) -> None:
@@ -71,6 +73,7 @@ class ModuleState:
         else:
             small = isinstance(item, (np.ndarray, set)) and np.size(item) <= LARGEST_TABLE  # type: ignore[arg-type]
             self.key.append((name, Constant(copy.copy(item) if small else item)))
+            self.mutable += [(self.key[-1][1], Constant(item))] * small
 
 
 def read_state(model: nn.Module) -> ModuleState:

@@ -38,7 +38,9 @@ def value_digest(tensors: Iterable[torch.Tensor]) -> int:
         if tensor.numel() and not tensor.is_meta:
             raw = tensor.detach().resolve_conj().reshape(-1).contiguous().as_strided((tensor.numel(),), (1,))
             words = raw.view({1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32))
-            rows = words.view(len(tensor) if tensor.ndim else 1, -1).sum(1)
+            # A wider sum would first copy the whole tensor. Overflow does no harm.
+            rows = words.view(len(tensor) if tensor.ndim else 1, -1)
+            rows = rows.sum(1, dtype=torch.promote_types(words.dtype, torch.int16))
             total += int((rows * torch.arange(1, len(rows) + 1, device=rows.device)).sum())
     return total % 2**62
 

@@ -29,12 +29,14 @@ from autoplan.errors import CaptureError, RunError
 from autoplan.plan import Plan
 from autoplan.runtime import eager
 from autoplan.runtime.accumulation import Accumulation
+from autoplan.runtime.allocator import keep_freed_memory
 from autoplan.runtime.batch import Batch, disagreement, receive
 from autoplan.runtime.control import draw_seed
 from autoplan.runtime.execution import Execution, Key, Signature, Variant
 from autoplan.runtime.fingerprints import shape_digest, value_digest
 from autoplan.runtime.known import KnownVariants
 from autoplan.runtime.parameters import Stored
+from autoplan.runtime.state_reader import StateReader
 from autoplan.runtime.variants import VariantMaker
 from autoplan.search.preparation import with_loss
 from autoplan.torch_private import local_tensor
@@ -46,6 +48,7 @@ class ParallelForward:
         self.original: Callable[..., Any] = model.forward
         functools.update_wrapper(self, self.original, updated=())
         self.names = positional_names(self.original)
+        self._reader = StateReader(model)
         self.variants, self.accumulation = KnownVariants(), Accumulation(maker.rank)
         # Set once the parameters are DTensors.
         self.stored: Stored | None = None
@@ -58,7 +61,7 @@ class ParallelForward:
         if torch.compiler.is_compiling():
             # Dynamo must not trace the planner.
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
-        state = read_state(self.model)
+        state = self._reader.read()
         # A model that calls itself finds its parameters traced or gathered already.
         is_nested = {isinstance(parameter, DTensor) for parameter in state.parameters.values()} == {False}
         if is_nested or any(map(is_cache, (*args, *kwargs.values()))):
@@ -71,13 +74,12 @@ class ParallelForward:
         run = self._run(batch, signature, sources, variant if is_known_to_all else None, seed)
         _refuse_lost_writes(batch, run.variant)
         captured = run.variant.capture
-        if captured.assigns:
-            state.tables |= hook_tables(self.model)
+        tables = state.tables | hook_tables(self.model) if captured.assigns else state.tables
         may_replay = len(captured.differentiable) > 1 or (captured.differentiable and not captured.backward_of)
-        then = Snapshot(state.tables) if may_replay else None
+        then = Snapshot(tables) if may_replay else None
         outputs = run.commit(functools.partial(self._replay, then), self.accumulation)
         if captured.assigns:
-            assign(state.tables | argument_tables(args, kwargs), unflatten(captured.assignments, outputs)["self"])
+            assign(tables | argument_tables(args, kwargs), unflatten(captured.assignments, outputs)["self"])
         return unflatten(captured.outputs, outputs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelForward:
@@ -85,7 +87,7 @@ class ParallelForward:
         memo[id(self)] = twin
         twin.model, twin.original = copy.deepcopy((self.model, self.original), memo)
         twin.maker, twin.variants = copy.copy(self.maker), KnownVariants()
-        twin.accumulation = Accumulation(self.maker.rank)
+        twin.accumulation, twin._reader = Accumulation(self.maker.rank), StateReader(twin.model)
         functools.update_wrapper(twin, twin.original, updated=())
         return twin
 
@@ -93,6 +95,8 @@ class ParallelForward:
         """Take over the model's calls, once its parameters are DTensors."""
         eager.allow_submodule_calls(self.model, self.maker.options.inputs == "local")
         self.model.forward = self
+        if self.maker.rank.device.type == "cpu":
+            keep_freed_memory()
         if not hasattr(self.model, "no_sync"):
             self.model.no_sync = self.no_sync  # type: ignore[assignment]
 

@@ -7,17 +7,17 @@ from dataclasses import replace
 
 from autoplan.buckets import small_size
 from autoplan.graph import Graph, Value
-from autoplan.overlap import program_order
+from autoplan.overlap import program_order, usual_lookahead
 from autoplan.schedule import Move, Sharding, Step
 from autoplan.search.costs import Machine
 from autoplan.search.estimate import step_times, with_host_wait
 from autoplan.search.memory import walk
 from cost_models import collective_time
 
-# A full bucket spends this many times as long on its bytes as on latency.
-LATENCIES_PER_BUCKET = 8
-# One bucket for the whole model could overlap with nothing.
-FEWEST_BUCKETS = 8
+# A full bucket spends this many times as long on its bytes as on latency: at most, and at least.
+MOST_LATENCIES, FEWEST_LATENCIES = 8, 2
+# Between those, the model fills this many. One bucket for all of it could overlap with nothing.
+USUAL_BUCKETS = 8
 LARGEST_BUCKET = 256 * 2**20
 # Where buckets do not fit, these fractions of them are tried.
 _DIVISORS = (1, 4, 16)
@@ -25,12 +25,12 @@ _DIVISORS = (1, 4, 16)
 
 def bucket_sizes(graph: Graph, machine: Machine) -> tuple[int, ...]:
     """For each mesh axis."""
-    most = min(sum(node.outputs[0].nbytes() for node in graph.of_kind("parameter")) / FEWEST_BUCKETS, LARGEST_BUCKET)
-    sizes = []
+    total, sizes = sum(node.outputs[0].nbytes() for node in graph.of_kind("parameter")), []
     for group in machine.groups:
         latency, full = (collective_time(machine.cluster, "all_reduce", size, group) for size in (0, LARGEST_BUCKET))
-        worth = LATENCIES_PER_BUCKET * latency * LARGEST_BUCKET / (full - latency) if full > latency else 0
-        sizes.append(int(min(worth, most)))
+        in_one_latency = latency * LARGEST_BUCKET / (full - latency) if full > latency else 0
+        size = min(max(total / USUAL_BUCKETS, FEWEST_LATENCIES * in_one_latency), MOST_LATENCIES * in_one_latency)
+        sizes.append(int(min(size, total, LARGEST_BUCKET)))
     return tuple(sizes)
 
 
@@ -47,13 +47,23 @@ def shared_move_time(machine: Machine, value: Value, move: Move, sizes: tuple[in
 
 def with_buckets(graph: Graph, sharding: Sharding, machine: Machine, limit: float | None) -> Sharding:
     """The sharding with the largest buckets that fit, if they make it faster."""
+    sharding = _merged(graph, sharding, machine, limit or math.inf)
+    if machine.cluster.device.multiprocessors > 1 or machine.cluster.collectives.overlaps:
+        return sharding
+    # A CPU hides no traffic, but a rank that starts a collective and goes on need not wait for a slower one.
+    unblocked = replace(sharding, lookahead=usual_lookahead(graph))
+    fits = (limit or math.inf) == math.inf or walk(graph, program_order(graph, unblocked), machine).peak <= (limit or 0)
+    return unblocked if fits else sharding
+
+
+def _merged(graph: Graph, sharding: Sharding, machine: Machine, limit: float) -> Sharding:
     sizes, alone = bucket_sizes(graph, machine), None
     for divisor in _DIVISORS:
         trial = replace(sharding, bucket_bytes=tuple(size // divisor for size in sizes))
         if not _may_merge(graph, trial):
             break
         steps = program_order(graph, trial)
-        if walk(graph, steps, machine).peak <= (limit or math.inf):
+        if walk(graph, steps, machine).peak <= limit:
             alone = alone or _seconds(graph, sharding, program_order(graph, sharding), machine)
             if _seconds(graph, trial, steps, machine) < alone:
                 return trial

@@ -73,7 +73,7 @@ def step_times(
                 if spans is not None:
                     spans.append(Span(index, "link", link_free[link] - sending, sending))
                 clock += machine.cluster.collectives.contention * sending
-        if part != "start":
+        if part != "start" or not machine.cluster.collectives.overlaps:
             clock = max(clock, arrival[target])
         cause = "compute" if move.kind == "slice" else "communication"
         seconds[cause] += clock - began
