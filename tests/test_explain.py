@@ -149,8 +149,9 @@ def test_a_split_sequence_and_split_experts_have_their_names():
     assert sentence(long).startswith("Context parallel")
     job = load_job("tiny-mixtral", 8, 16, weights=False)
     stacks = {name: "S0" for name, weight in job.model.named_parameters() if weight.ndim == 3}
-    mixture = autoplan.make_plan(job.model, (2,), job.args, job.kwargs, cluster="h100", pins=stacks, memory="1 GiB")
-    assert "xpert parallel" in sentence(mixture)
+    mixture = autoplan.make_plan(job.model, (2,), job.args, job.kwargs, cluster="ideal", pins=stacks)
+    assert sentence(mixture).startswith("Expert parallel")
+    assert re.search(r"all_to_all in forward .* rows exchanged inside layers.\*.mlp", explanation(mixture))
 
 
 def test_a_pin_has_its_price(run, tmp_path):
