@@ -21,10 +21,9 @@ from autoplan.benchmarking.tensor_parallel import find_layers, split_layers
 from autoplan.errors import Error
 from autoplan.models import Job
 from autoplan.torch_private import pytree
+from autoplan.verification import TOLERANCE
 
 LEARNING_RATE = 1e-5
-# How far a peer's loss may be from one device's, as a share of it. It allows for 16-bit rounding.
-LOSS_TOLERANCE = 2e-2
 
 
 class DoesNotApply(Error):
@@ -119,6 +118,8 @@ def tensor_parallel(setting: Setting) -> Training:
     layers = find_layers(whole.model, partial(setting.loss, whole), setting.mesh.size())
     with torch.no_grad():
         expected = float(setting.loss(whole))
+    dtypes = [setting.precision, *(x.dtype for x in whole.model.parameters())]
+    allowed = abs(expected) * max(TOLERANCE.get(dtype, 0) for dtype in dtypes if dtype) / 10
     del whole
     without_attention = tuple(pair for pair in layers.pairs if not pair.has_attention)
     reason = "the model has no pair of nn.Linear layers to split by columns and then rows"
@@ -132,7 +133,7 @@ def tensor_parallel(setting: Setting) -> Training:
         except Exception as error:  # The model's own code meets shapes that it was not written for.
             reason = f"the split model fails with {one_line(error)}"
             continue
-        if abs(loss.item() - expected) <= LOSS_TOLERANCE * abs(expected):
+        if abs(loss.item() - expected) <= allowed:
             job.model.train().zero_grad()
             return setting.training(job)
         reason = f"the split model's loss is {loss.item():.4g}, and one device's is {expected:.4g}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,15 +13,14 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autoplan.errors import RunError
-from autoplan.torch_private import local_tensor
+from autoplan.torch_private import dtensor_like, local_tensor
 
 # The parameters that DTensors have replaced, with their names.
 _replaced = WeakIdKeyDictionary()
 # An attribute and not a weak table: `Module.to` refuses parameters that have weak references.
 _MESH = "_autoplan_mesh"
-# Each collects its tensors in lists with this method, and then updates every element by itself.
+# A stock optimizer collects a group's tensors in lists with this method, and then updates what is in them.
 _COLLECT = "_init_group"
-_ELEMENTWISE = (optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Adadelta)
 
 
 def note_replacement(name: str, old: Tensor) -> None:
@@ -60,8 +60,19 @@ def before_step(optimizer: optim.Optimizer, *_: Any) -> None:
                     f"This optimizer was built before parallelize, so it holds the old {_replaced[parameter]!r} "
                     "and would train nothing. Build it afterwards."
                 )
-    if is_ours and type(optimizer) in (*_ELEMENTWISE, optim.SGD) and _COLLECT not in vars(optimizer):
-        setattr(optimizer, _COLLECT, _CollectPieces(optimizer))
+    if is_ours and (collect := _COLLECTORS.get(type(optimizer))) and _COLLECT not in vars(optimizer):
+        # A cycle would keep a discarded optimizer's state in memory.
+        reference = weakref.ref(optimizer)
+        setattr(optimizer, _COLLECT, lambda *args: collect(reference(), *args))
+
+
+def after_step(optimizer: optim.Optimizer, *_: Any) -> None:
+    """SGD stores its momenta under the tensors that it updated, which were pieces."""
+    for group in optimizer.param_groups if type(optimizer) is optim.SGD else ():
+        for parameter in group["params"]:
+            if isinstance(parameter, DTensor):
+                for key, piece in optimizer.state.pop(local_tensor(parameter), {}).items():
+                    optimizer.state[parameter][key] = dtensor_like(parameter, piece)
 
 
 def _follow(parameter: DTensor, state: dict[str, Any]) -> None:
@@ -73,24 +84,15 @@ def _follow(parameter: DTensor, state: dict[str, Any]) -> None:
             state[key] = laid_out_like(parameter, tensor)
 
 
-class _CollectPieces:
-    """Has a stock optimizer update this rank's pieces directly. Its state stays DTensors, for checkpoints."""
-
-    def __init__(self, optimizer: optim.Optimizer) -> None:
-        # A cycle would keep a discarded optimizer's state in memory.
-        self.optimizer = weakref.ref(optimizer)
-
-    def __call__(self, group: dict[str, Any], *columns: list[Any]) -> Any:
-        optimizer = self.optimizer()
-        result = getattr(type(optimizer), _COLLECT)(optimizer, group, *columns)
-        # SGD stores its list of momenta back into its state.
-        stores_back = isinstance(optimizer, optim.SGD) and group["momentum"] != 0
-        if not (stores_back or group["differentiable"] or torch.compiler.is_compiling()) and _are_aligned(columns):
-            # So that autograd still notices a step between a forward and its backward.
-            torch.autograd.graph.increment_version(columns[0])
-            for column in columns:
-                column[:] = [local_tensor(x) if isinstance(x, DTensor) else x for x in column]
-        return result
+def _collect_pieces(optimizer: optim.Optimizer, group: dict[str, Any], *columns: list[Any]) -> Any:
+    """An elementwise optimizer can update this rank's pieces directly. Its state stays DTensors, for checkpoints."""
+    result = getattr(type(optimizer), _COLLECT)(optimizer, group, *columns)
+    if not (group["differentiable"] or torch.compiler.is_compiling()) and _are_aligned(columns):
+        # So that autograd still notices a step between a forward and its backward.
+        torch.autograd.graph.increment_version(columns[0])
+        for column in columns:
+            column[:] = [local_tensor(x) if isinstance(x, DTensor) else x for x in column]
+    return result
 
 
 def _are_aligned(columns: tuple[list[Any], ...]) -> bool:
@@ -100,3 +102,31 @@ def _are_aligned(columns: tuple[list[Any], ...]) -> bool:
         for column in columns[1:]
         for parameter, x in zip(columns[0], column, strict=False)
     )
+
+
+def _step_on_wholes(optimizer: Any, group: dict[str, Any], *_: list[Any]) -> None:
+    """For an update that mixes a parameter's elements: one whole parameter at a time, on every rank."""
+    for parameter in group["params"]:
+        if parameter.grad is not None:
+            whole = _whole(parameter.detach())
+            whole.grad = _whole(parameter.grad)
+            alone = type(optimizer)([{**group, "params": [whole]}])
+            alone.state[whole] = {key: _whole(x) for key, x in optimizer.state[parameter].items()}
+            alone.step()
+            optimizer.state[parameter] = alone.state[whole]
+            if isinstance(parameter, DTensor):
+                parameter.copy_(laid_out_like(parameter, whole))
+                _follow(parameter, optimizer.state[parameter])
+
+
+def _whole(x: Any) -> Any:
+    return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+_COLLECTORS: dict[type, Callable[..., Any]] = {
+    **dict.fromkeys((optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam), _collect_pieces),
+    **dict.fromkeys(
+        (optim.SGD, optim.ASGD, optim.RMSprop, optim.Rprop, optim.Adadelta, optim.Adagrad), _collect_pieces
+    ),
+    **dict.fromkeys((optim.Adafactor, optim.Muon), _step_on_wholes),
+}

@@ -63,9 +63,9 @@ def distribute_model(
         dtype = wide_dtype(tensor.dtype) if widen and tensor.is_floating_point() else tensor.dtype
         if place is not None:
             return place(name, whole_of(tensor, rank).to(dtype))
-        shape = tuple(tensor.shape)
-        if isinstance(tensor, DTensor) and layouts[name] == rank.provisional_layout(shape):
-            return rank.dtensor(local_tensor(tensor).detach().to(dtype), shape, layouts[name])
+        wanted = rank.mesh, rank.placements(layouts[name])
+        if isinstance(tensor, DTensor) and (tensor.device_mesh, tensor.placements) == wanted:
+            return rank.dtensor(local_tensor(tensor).detach().to(dtype), tuple(tensor.shape), layouts[name])
         return rank.distribute(whole_of(tensor, rank).to(dtype), layouts[name])
 
     replacements: dict[int, torch.Tensor] = {}
@@ -87,11 +87,8 @@ def distribute_model(
 
 
 def whole_of(tensor: torch.Tensor, rank: Rank) -> torch.Tensor:
-    """On every rank, the first rank's plain tensor, or all of a DTensor that is in the provisional layout."""
-    if not isinstance(tensor, DTensor):
-        return from_first_rank(tensor, rank)
-    shape = tuple(tensor.shape)
-    return rank.redistribute(local_tensor(tensor).detach(), shape, rank.provisional_layout(shape), rank.whole)
+    """On every rank, all of a DTensor, or the first rank's plain tensor."""
+    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else from_first_rank(tensor, rank)
 
 
 def control_of(model: nn.Module) -> Control | None:

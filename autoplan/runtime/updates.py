@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from autoplan.runtime.optimizers import before_step, laid_out_like
+from autoplan.runtime.clipping import watch_clipping
+from autoplan.runtime.optimizers import after_step, before_step, laid_out_like
 from autoplan.torch_private import after_overflow_check, take_layout
 
 
@@ -20,6 +21,7 @@ def watch_updates(model: nn.Module) -> None:
     for module in model.modules():
         if next(module.parameters(recurse=False), None) is not None:
             module.register_load_state_dict_pre_hook(_distribute_loaded)
+    watch_clipping(model)
     _watch_torch()
 
 
@@ -32,6 +34,7 @@ def _distribute_loaded(module: nn.Module, loaded: dict[str, Any], prefix: str, *
 @cache
 def _watch_torch() -> None:
     register_optimizer_step_pre_hook(before_step)
+    register_optimizer_step_post_hook(after_step)
     after_overflow_check(_share_overflow)
     DTensor.data = property(torch.Tensor.data.__get__, _set_data)  # type: ignore[assignment, attr-defined]
 

@@ -1,0 +1,170 @@
+"""Stock optimizers, schedulers, clipping and loss scaling do to a split model what they do on one device."""
+
+import copy
+import gc
+import weakref
+from functools import partial
+
+import pytest
+import torch
+from torch import nn, optim
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+import autoplan
+from tests.ranks import Net, mlp, parallel_twin, ranks
+
+# Uneven, empty and replicated pieces, and two axes on one dimension in either order.
+PINS = {
+    "a.weight": ["S0@1", "S0@0"],
+    "a.bias": ["R", "R"],
+    "b.weight": ["S0", "S1"],
+    "b.bias": ["S0", "S0"],
+}
+
+
+def muon(groups, lr):
+    return optim.Muon(groups[:1], lr)
+
+
+def kinds(makers, *switches):
+    return [*makers, *(partial(make, **{switch: True}) for make in makers for switch in switches)]
+
+
+USUAL = [*kinds([optim.AdamW, optim.SGD, partial(optim.SGD, momentum=0.9)], "foreach", "fused"), optim.Adafactor]
+RARE = [
+    *kinds([partial(optim.Adam, amsgrad=True, weight_decay=0.1), optim.Adagrad], "foreach", "fused"),
+    *kinds([optim.Adamax, optim.NAdam, optim.RAdam, optim.Adadelta, optim.ASGD, optim.Rprop], "foreach"),
+    *kinds([partial(optim.RMSprop, centered=True, momentum=0.5)], "foreach"),
+    muon,
+]
+
+
+def build():
+    parts = {
+        "a": nn.Linear(6, 8),
+        "b": nn.Linear(8, 3),
+        "unused": nn.Linear(2, 2),
+        "scalar": nn.Parameter(torch.ones(())),
+    }
+    return Net(lambda m, x: (m.b(m.a(x).tanh()) * m.scalar - 1).float().square().mean(), **parts)
+
+
+def whole(model):
+    return autoplan.full_state_dict(model, every_rank=True)
+
+
+def run(model, make, batches):
+    matrices, others = ([x for x in model.parameters() if (x.ndim == 2) == kind] for kind in (True, False))
+    optimizer = make([{"params": matrices}, {"params": others, "lr": 0.003}], lr=0.01)
+    scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
+    norms = []
+    for step, x in enumerate(batches):
+        model(x).backward()
+        norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5, [2, 1, torch.inf][step], foreach=step > 0))
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad(set_to_none=step != 1)
+    model.zero_grad()
+    state = optimizer.state_dict()["state"]
+    return norms, whole(model), tree_map_only(DTensor, DTensor.full_tensor, state)
+
+
+@pytest.mark.parametrize("slow", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["usual", "rare"])
+@ranks(2, 2)
+def test_with_groups_a_schedule_and_clipping(slow, mesh):
+    model, batches = build(), torch.randn(3, 5, 6)
+    twin = parallel_twin(model, mesh, (batches[0],), pins=PINS)
+    for make in RARE if slow else USUAL:
+        twin.load_state_dict(model.state_dict())
+        expected = run(copy.deepcopy(model), make, batches)
+        torch.testing.assert_close(
+            run(twin, make, batches), expected, rtol=1e-5, atol=1e-6, msg=partial("{}: {}".format, make)
+        )
+
+
+@ranks(2)
+def test_a_closure_and_parameters_outside_the_model(mesh):
+    model, x = build(), torch.randn(4, 6)
+    results = []
+    for net in (parallel_twin(model, mesh, strategy="fsdp"), model):
+        extra = nn.Parameter(torch.ones(3))
+        optimizer = optim.AdamW([*net.parameters(), extra], lr=0.01, foreach=True)
+
+        def closure(net=net, extra=extra, optimizer=optimizer):
+            optimizer.zero_grad()
+            (loss := net(x) * extra.sum()).backward()
+            assert float(f"{nn.utils.clip_grad_norm_([*net.parameters(), extra], 0.1, foreach=False):.2f}") > 0.1
+            return loss
+
+        results.append(([optimizer.step(closure) for _ in range(3)], extra, whole(net)))
+    torch.testing.assert_close(*results)
+
+
+@ranks(2)
+def test_a_step_pays_no_dtensor_dispatch_and_keeps_its_state_split(mesh):
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(DTensor in types)
+            return func(*args, **(kwargs or {}))
+
+    seen, x = [], torch.randn(4, 8)
+    twin = parallel_twin(mlp(8, 8, 8), mesh, (x,), strategy="fsdp")
+    optimizer = optim.AdamW(twin.parameters())
+    twin(x).sum().backward()
+    optimizer.step()
+    stale = twin(x).sum()
+    with Watch():
+        optimizer.step()
+    assert set(seen) == {False}
+    assert optimizer.state[twin[0].weight]["exp_avg"].placements == twin[0].weight.placements
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+    copy.deepcopy(optimizer).step()
+    gc.disable()
+    alive = weakref.ref(optimizer)
+    del optimizer
+    assert alive() is None
+
+
+@pytest.mark.parametrize("settings", [{}, {"fused": True}], ids=str)
+@ranks(2, 2)
+def test_loss_scaling_skips_an_overflow_of_any_rank_and_then_trains_on(settings, mesh):
+    model, x = build(), torch.randn(5, 6)
+    results = []
+    for net in (parallel_twin(model, mesh, (x,), pins=PINS), model):
+        optimizer, scaler = optim.AdamW(net.parameters(), lr=0.01, **settings), torch.amp.GradScaler("cpu", 1024)
+        for step, spoilt in enumerate([net.b.weight, None, net.a.weight, net.a.bias, None]):
+            scaler.scale(net(x)).backward()
+            if spoilt is not None and (net is model or torch.distributed.get_rank() == step):
+                (spoilt.grad if net is model else spoilt.grad.to_local()).fill_(torch.inf)
+            if step % 2:
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(net.parameters(), 0.5)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        results.append((scaler.get_scale(), whole(net)))
+    assert results[0][0] == 128
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@ranks(2)
+def test_autocast_comes_and_goes(dtype, mesh):
+    model, x = mlp(8, 16, 8), torch.randn(6, 8)
+    twin = parallel_twin(model, mesh)
+    for enabled in (True, False, True):
+        results = []
+        for net in (twin, model):
+            with torch.autocast("cpu", dtype, enabled=enabled):
+                y = net(x)
+            y.float().square().sum().backward()
+            results.append(
+                (y.detach() + 0, [p.grad if net is model else p.grad.full_tensor() for p in net.parameters()])
+            )
+            net.zero_grad()
+        eps = torch.finfo(dtype if enabled else torch.float32).eps
+        torch.testing.assert_close(*results, rtol=4 * eps, atol=8 * eps)
+        assert results[0][0].dtype == (dtype if enabled else torch.float32)
