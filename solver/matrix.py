@@ -94,6 +94,11 @@ class Matrix:
         weights = np.append(row.amounts[columns >= 0] / unit, -1.0)
         return Constraint(np.append(columns[columns >= 0], excess).astype(np.int32), weights, row.limit / unit)
 
+    def columns_of(self, items: np.ndarray) -> np.ndarray:
+        """Those of the items that the matrix has, with all flows across them."""
+        columns = self.column_of[items]
+        return np.concatenate([columns[columns >= 0], self.flow_columns[np.isin(self.arc_columns, columns)]])
+
     def support(self, values: np.ndarray, least: float = USED) -> np.ndarray:
         return self.items[values[: len(self.items)] > least]
 

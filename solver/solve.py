@@ -20,6 +20,9 @@ from solver.relaxation import Relaxation
 log = logging.getLogger("solver")
 # Of branching, in an ILP that need prove nothing.
 MOST_NODES = 200
+FEW_COLUMNS = 2500
+# The rest of the time is left for making an answer of the fractions.
+RELAXING_SHARE = 0.9
 
 
 def solve(problem: Problem, start: Selection | None = None, time_limit: float = math.inf, gap: float = 0.0) -> Solution:
@@ -30,8 +33,9 @@ def solve(problem: Problem, start: Selection | None = None, time_limit: float = 
 class Solver:
     """Solves a problem again as capacities are added to it, without starting over."""
 
-    def __init__(self, problem: Problem, gap: float = 0.0) -> None:
-        self.problem, self.gap = problem, gap
+    def __init__(self, problem: Problem, gap: float = 0.0, hopeless: float = math.inf) -> None:
+        """It gives up once it is proven that every answer costs at least `hopeless`."""
+        self.problem, self.gap, self.hopeless = problem, gap, hopeless
         self.arrays = Arrays(problem)
         self.rows = [self.arrays.row(capacity) for capacity in problem.capacities]
         self.bound = cheapest_options(problem)
@@ -76,9 +80,17 @@ class Solver:
         return min(self._rival, self.score.cost if self._fits else math.inf)
 
     @property
+    def _is_settled(self) -> bool:
+        is_near = self._worth_finding < math.inf and relative_gap(self._worth_finding, self.bound) <= self.gap
+        return is_near or self.hopeless <= self.bound
+
+    @property
     def _goes_on(self) -> bool:
-        is_settled = self._worth_finding < math.inf and relative_gap(self._worth_finding, self.bound) <= self.gap
-        return not is_settled and self._seconds_left > 0
+        return not self._is_settled and self._seconds_left > 0
+
+    @property
+    def _known_items(self) -> np.ndarray:
+        return self.arrays.items_of(self.best) if self.best else np.zeros(0, dtype=int)
 
     def _offer(self, selection: Selection) -> None:
         score = evaluate(self.problem, selection)
@@ -117,24 +129,27 @@ class Solver:
             self._relaxation = Relaxation(self._matrix(self._scope(cost_limit)))
         matrix = self._relaxation.matrix
         more, self._rows_known = matrix.capacities(self.rows[self._rows_known :], self._unit), len(self.rows)
-        values, bound = self._relaxation.solve(more, self._seconds_left)
+        seconds, enough = (
+            RELAXING_SHARE * self._seconds_left,
+            min(self._worth_finding * (1 - self.gap / 4), self.hopeless),
+        )
+        values, bound = self._relaxation.solve(more, self._known_items, seconds, self.gap / 4, enough)
         self.bound = max(self.bound, min(bound, self._covered))
         log.debug("LP of %d columns in %.2f s: bound %g", len(matrix.costs), time.process_time() - began, bound)
         if values is None or (self._worth_finding < math.inf and bound > cost_limit + 1e-6 * abs(cost_limit)):
             return False
         if matrix.is_integral(values):
             self._offer(self.arrays.selection_of(matrix.rounded(values)))
-        elif self._goes_on:
-            known = [
-                matrix.support(values),
-                matrix.items[(matrix.items >= self.arrays.option_count) & self._is_free(matrix)],
-            ]
-            known += [self.arrays.items_of(self.best)] if self.best else []
-            self._branch(self.arrays.using(np.concatenate(known)), self.gap / 4, not self._fits, MOST_NODES)
-        return True
+        elif not self._is_settled:
+            self._branch(self._near(self._relaxation, values), self.gap / 4, not self._fits, MOST_NODES)
+        return bound > -math.inf
 
-    def _is_free(self, matrix: Matrix) -> np.ndarray:
-        return self.arrays.costs[matrix.items] == 0
+    def _near(self, relaxation: Relaxation, values: np.ndarray) -> Scope:
+        """What the relaxation ever used or, if that is much, what it ended with; the best answer; and free arcs."""
+        matrix, arrays = relaxation.matrix, self.arrays
+        items = [matrix.support(relaxation.used if relaxation.used.sum() <= FEW_COLUMNS else values)]
+        items.append(matrix.items[(matrix.items >= arrays.option_count) & (arrays.costs[matrix.items] == 0)])
+        return arrays.using(np.concatenate([*items, self._known_items]))
 
     def _close_gap(self, largest_ilp: float) -> None:
         """Ever more of what the relaxation prices as nearly as good, until that is all which could matter."""
@@ -156,7 +171,7 @@ class Solver:
             return math.inf
         began, matrix = time.process_time(), self._matrix(scope)
         ilp = Ilp(matrix, matrix.capacities(self._breakable(matrix), self._unit), may_overshoot)
-        start = self.arrays.items_of(self.best) if self.best and self._fits else None
+        start = self._known_items if self._fits else None
         values, bound = ilp.solve(max(self._seconds_left, 1.0), gap, start, nodes)
         if values is not None:
             self._offer(self.arrays.selection_of(matrix.rounded(values)))

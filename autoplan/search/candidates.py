@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import solver
@@ -11,25 +11,9 @@ from autoplan import progress
 from autoplan.overlap import program_order
 from autoplan.schedule import Sharding
 from autoplan.search.bucketing import with_buckets
-from autoplan.search.estimate import step_times, with_host_wait
 from autoplan.search.formulation import Decision
 from autoplan.search.memory import Usage, walk
 from autoplan.search.space import Space
-
-
-@dataclass(frozen=True, eq=False)
-class Finished:
-    """A plan as it will run."""
-
-    space: Space
-    sharding: Sharding
-
-    @cached_property
-    def seconds(self) -> float:
-        with progress.phase("estimating"):
-            graph, machine = self.space.graph, self.space.machine
-            times = step_times(graph, self.sharding, program_order(graph, self.sharding), machine)
-            return sum(with_host_wait(*times).values())
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +25,6 @@ class Candidate:
     decision: Decision
     # In the ILP's linear model.
     cost: float
-    _finished: dict[float, Finished] = field(default_factory=dict)
 
     @cached_property
     def sharding(self) -> Sharding:
@@ -52,16 +35,17 @@ class Candidate:
         with progress.phase("checking memory"):
             return walk(self.space.graph, program_order(self.space.graph, self.sharding), self.space.machine)
 
-    def finished(self, memory: float) -> Finished:
-        if memory not in self._finished:
-            with progress.phase("estimating"):
-                sharding = with_buckets(self.space.graph, self.sharding, self.space.machine, memory)
-            self._finished[memory] = Finished(self.space, sharding)
-        return self._finished[memory]
+    @progress.phase("estimating")
+    def finished(self, memory: float) -> Sharding:
+        """As it will run."""
+        return with_buckets(self.space.graph, self.sharding, self.space.machine, memory)
 
-    def shares_walk(self, twin: Candidate) -> None:
-        """`twin` is the same plan, in another space."""
-        vars(self)["usage"] = twin.usage
+    def within(self, layered: Space) -> Candidate:
+        """The same plan, in a space that was made around it."""
+        moves = tuple(self.sharding.moves[flow.values[0]] for flow in layered.flows)
+        twin = Candidate(layered, self.lookahead, Decision(tuple(layered.first_options()), moves), self.cost)
+        vars(twin)["usage"] = self.usage
+        return twin
 
     def overshoot(self, memory: float) -> float:
         return 0 if memory == math.inf else max(self.usage.peak - memory, 0)

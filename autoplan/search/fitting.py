@@ -8,7 +8,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 import solver
-from autoplan import progress
 from autoplan.graph import Node
 from autoplan.search.candidates import Candidate
 from autoplan.search.formulation import Formulation
@@ -20,10 +19,8 @@ MOST_UNSHIFTED_ROUNDS = 3
 class Fitting:
     """One formulation, with the memory rows that it has been given so far."""
 
-    def __init__(self, part: Formulation, memory: float, gap: float, is_whole: bool) -> None:
-        self.part, self.memory = part, memory
-        with progress.phase("solving"):
-            self.solver = solver.Solver(part.problem, gap)
+    def __init__(self, part: Formulation, its_solver: solver.Solver, memory: float, is_whole: bool) -> None:
+        self.part, self.solver, self.memory = part, its_solver, memory
         self.rows: dict[Node, solver.Capacity] = {}
         # The rows count too little. Until they are shifted to make up for it, a bound holds for every plan.
         self.gives_bounds = is_whole

@@ -74,12 +74,12 @@ class Formulation:
         routes = zip(self.tables, selection.arcs, strict=True)
         return Decision(options, tuple(tuple(table.moves[arc] for arc in sorted(arcs)) for table, arcs in routes))
 
-    def selection(self, options: Sequence[int], moves: Sequence[Sequence[Move]] | None = None) -> solver.Selection:
+    def selection(self, options: Sequence[int], moves: Sequence[Sequence[Move]]) -> solver.Selection:
         """Moves that are not given, or not on offer here, are replaced by the cheapest that are."""
         picked = tuple(allowed.index(option) for allowed, option in zip(self.allowed, options, strict=True))
         routes = []
         for index, (network, table) in enumerate(zip(self.problem.networks, self.tables, strict=True)):
-            if moves is not None and all(move in table.numbers for move in moves[index]):
+            if moves and all(move in table.numbers for move in moves[index]):
                 routes.append(frozenset(table.numbers[move] for move in moves[index]))
             else:
                 routes.append(solver.route(network, picked, range(len(table.moves))))

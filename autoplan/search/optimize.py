@@ -5,6 +5,7 @@ Sizes decide what is tried, and the clock only ends it, so that the same inputs 
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 import time
@@ -19,7 +20,7 @@ from autoplan.graph import Node
 from autoplan.rules import Cut, Strategy
 from autoplan.search.candidates import Candidate
 from autoplan.search.fitting import Fitting
-from autoplan.search.formulation import Formulation
+from autoplan.search.formulation import Decision, Formulation
 from autoplan.search.hiding import Hiding
 from autoplan.search.memory import OPTIMIZER_STEP
 from autoplan.search.memory_rows import MemoryRows
@@ -30,6 +31,7 @@ log = logging.getLogger("autoplan")
 SMALL_RELAXATION = 40_000
 LARGEST_RELAXATION = 2_000_000
 LARGEST_PROOF = 3_000
+LARGE_SWEEP = 100_000
 # Seconds allowed past the time limit to reach a plan that fits: a late plan is better than none.
 GRACE = 10.0
 # If solving the axes in turn ends this far over the limit, they are not tried together.
@@ -86,7 +88,8 @@ class _Search:
         self.bound = least_compute(space)
         # Where walks have found peaks over the limit.
         self.moments: list[Node] = [start.usage.fullest] if start else []
-        self.best = start or self._first()
+        # At first it has options, but no moves and so no cost.
+        self.best = start or Candidate(space, lookahead, Decision(tuple(space.first_options()), ()), math.inf)
         # The best with layers that differ, and the candidate that it came from.
         self.varied: Candidate | None = None
         self.varied_from: Candidate | None = None
@@ -115,44 +118,53 @@ class _Search:
 
     def run(self) -> str:
         """Returns what stopped it short of a proof, if anything did."""
-        size = self._size(self.axes)
+        size, singly = self._size(self.axes), [[axis] for axis in self.axes]
         is_small = len(self.axes) < 2 or size <= SMALL_RELAXATION
-        if not self.moments:
-            self._sweep([self.axes] if is_small else [[axis] for axis in self.axes])
+        if self.best.cost == math.inf:
+            if is_small:
+                self._sweep([self.axes])
+            elif self._size(self.axes[-1:]) > LARGE_SWEEP and size <= self._largest:
+                # Such a start would take as long as the optimum.
+                self._sweep([self.axes], self.limits.deadline - time.monotonic())
+            else:
+                self._sweep(singly)
         if not is_small and not self.is_settled and not self.fits:
-            self._descend([[axis] for axis in self.axes])
+            self._descend(singly)
             if self.best.overshoot(self.memory) > HOPELESS * self.memory:
                 return "the memory limit"
-        if is_small or self._size(self.axes) <= LARGEST_RELAXATION * self.limits.effort:
+        if is_small or self._size(self.axes) <= self._largest:
             reason = self._solve_whole(is_small)
         else:
-            self._descend([[axis] for axis in self.axes])
+            self._descend(singly)
+            pairs = list(itertools.combinations(self.axes, 2)) if len(self.axes) > 2 else []
+            self._descend([pair for pair in pairs if self._size(pair) <= self._largest / 8], sweeps=1)
             self._vary_layers()
             reason = "the size of the ILP: the mesh axes were solved in turn"
         return "" if self.is_settled else "the time limit" if self.is_late else reason
 
-    def _first(self) -> Candidate:
-        space, options = self.space, self.space.first_options()
-        part = Formulation(space, [[option] for option in options], self.hiding)
-        moves = [space.around.moves[flow.values[0]] for flow in space.flows] if space.around else None
-        selection = part.selection(options, moves)
-        return Candidate(space, self.lookahead, part.decision(selection), solver.evaluate(part.problem, selection).cost)
+    @property
+    def _largest(self) -> float:
+        return LARGEST_RELAXATION * self.limits.effort
 
-    def _sweep(self, groups: Sequence[Sequence[int]]) -> None:
-        """It ignores memory and the clock, so that every axis gets its share of the work."""
+    def _sweep(self, groups: Sequence[Sequence[int]], seconds: float = math.inf) -> None:
+        """It ignores memory and, unless it is vast, the clock, so that every axis gets its share of the work."""
         for free in groups:
+            # A recipe should look as it is known, not merely cost about the same.
+            gap = 0.0 if self.space.narrowing and self.space.is_folded else self.limits.gap / 2
             part = self._formulation(free)
             with progress.phase("solving"):
-                solution = solver.Solver(part.problem).solve(start=self._start(part), largest_ilp=0)
+                enough = self.wanted if len(groups) == 1 else math.inf
+                solution = solver.Solver(part.problem, gap, enough).solve((), self._start(part), seconds, 0)
             self.best = self._candidate(part, solution)
             if len(groups) == 1:
                 self.bound = max(self.bound, solution.bound)
 
-    def _descend(self, groups: Sequence[Sequence[int]]) -> None:
+    def _descend(self, groups: Sequence[Sequence[int]], sweeps: int = MOST_SWEEPS) -> None:
         """Free one group of axes after the other, until none gains."""
-        settled = int(self.fits)
-        for free in list(groups) * MOST_SWEEPS:
-            if settled == len(groups) or self.is_settled or (self.is_late and settled > 0):
+        # The last axis of a sweep is settled already.
+        settled = int(self.fits and sweeps > 1)
+        for free in list(groups) * sweeps:
+            if settled == len(groups) or self.is_settled or (self.is_late and (settled or self.fits)):
                 return
             overshoot, cost = self.best.score(self.memory)
             self._fit(free)
@@ -177,8 +189,8 @@ class _Search:
             deadline = max(self.limits.deadline, time.monotonic() + GRACE / 4)
             limits = self.limits._replace(deadline=deadline, gap=self.limits.gap / 4)
             with progress.phase("listing strategies"):
-                search = _Search(self.space.layered(self.best.sharding), limits, self.lookahead, math.inf, None)
-            search.best.shares_walk(self.best)
+                start = self.best.within(self.space.layered(self.best.sharding))
+            search = _Search(start.space, limits, self.lookahead, math.inf, start)
             search.moments = list(self.moments)
             search._fit(self.axes)
             self.varied_from = self.best
@@ -191,8 +203,7 @@ class _Search:
             if latest.overshoot(self.memory) and latest.usage.fullest not in self.moments:
                 fitting = fitting if self.moments else None
                 self.moments.append(latest.usage.fullest)
-            is_whole = len(free) == len(self.axes)
-            fitting = fitting or Fitting(self._formulation(free), self.memory, self.limits.gap, is_whole)
+            fitting = fitting or self._fitting(free)
             with progress.phase("checking memory"):
                 rows = fitting.rows_for(latest, self.moments, self.memory_rows) if self.moments else []
             seconds = self.limits.deadline - time.monotonic()
@@ -206,13 +217,19 @@ class _Search:
             if self.bound >= self.wanted or (self.fits and latest.cost >= self.best.cost):
                 break
             self.best = latest if latest.beats(self.best, self.memory) else self.best
-            log.debug("The walk: %s, at %s", latest.score(self.memory), self.moments and latest.usage.fullest.name)
+            log.debug("The walk: %s", latest.score(self.memory))
             # Another round helps only if the rows missed something, and far from the limit only if they missed much.
             unforeseen = latest.overshoot(self.memory) - solution.score.overshoot
             if self.is_settled or self.is_late or unforeseen <= 0.05 * solution.score.overshoot:
                 break
         assert fitting is not None
         return fitting
+
+    def _fitting(self, free: Collection[int]) -> Fitting:
+        part, is_whole = self._formulation(free), len(free) == len(self.axes)
+        with progress.phase("solving"):
+            its_solver = solver.Solver(part.problem, self.limits.gap)
+        return Fitting(part, its_solver, self.memory, is_whole)
 
     def _start(self, part: Formulation) -> solver.Selection:
         return part.selection(self.best.decision.options, self.best.decision.moves)
@@ -223,13 +240,12 @@ class _Search:
         return self.best if is_known else Candidate(self.space, self.lookahead, decision, solution.score.cost)
 
     def _size(self, free: Collection[int]) -> int:
-        """The columns of a relaxation, estimated: a consumer has about three moves for each layout and axis."""
+        """The columns of a relaxation, roughly. Past two axes, most are for layouts between those of the ends."""
         counts = list(map(len, self._allowed(free)))
-        total = 0
+        total, moves = 0, 3 * len(free) * 3 ** max(len(free) - 2, 0)
         for flow in self.space.flows:
             sinks = [counts[family.choice] for family, _ in flow.consumers if self.moments or not family.repeats]
-            total += 3 * len(free) * max([counts[flow.producer[0].choice], *sinks]) * len(sinks)
-        log.debug("Axes %s: about %d columns", free, total)
+            total += moves * max([counts[flow.producer[0].choice], *sinks]) * len(sinks)
         return total
 
     def _formulation(self, free: Collection[int]) -> Formulation:

@@ -18,7 +18,7 @@ from autoplan.plan import Estimate, Mesh, Plan, Settings, SolverReport
 from autoplan.schedule import Sharding
 from autoplan.search import saved
 from autoplan.search.costs import Machine, Optimizer
-from autoplan.search.estimate import collectives, estimate, replicated_ops
+from autoplan.search.estimate import collectives, estimate, replicated_ops, step_times, with_host_wait
 from autoplan.search.optimize import GRACE, HOPELESS, Limits, Outcome, least_compute, least_state, optimize
 from autoplan.search.profile import profile_of
 from autoplan.search.recipes import RECIPES, follow_recipe
@@ -71,30 +71,36 @@ class Planner:
             deadline = time.monotonic() + self.options.time_limit
             limits, space = Limits(self.limit or math.inf, deadline, self.options.gap, effort), self.space()
             outcome = self._fitting(space, limits) or self._smallest(space, limits)
-            if self.options.strategy == "auto" and outcome.best.overshoot(limits.memory) <= HOPELESS * limits.memory:
-                outcome = self._or_a_recipe(outcome, limits._replace(deadline=math.inf))
-            return self.plan_of(outcome.best.finished(limits.memory).sharding, self._report(space, outcome))
+            plan = self.plan_of(outcome.best.finished(limits.memory), self._report(space, outcome))
+            if self.options.strategy != "auto" or outcome.best.overshoot(limits.memory) > HOPELESS * limits.memory:
+                return plan
+            return self._or_a_recipe(plan, outcome, limits._replace(deadline=math.inf))
 
-    def _or_a_recipe(self, searched: Outcome, limits: Limits) -> Outcome:
+    def _or_a_recipe(self, plan: Plan, searched: Outcome, limits: Limits) -> Plan:
         """The ILP's overlap and memory are linear, and its time may have run out, so a recipe could be faster.
 
         Each is searched just as if it had been asked for, until its bound rules it out.
         """
-        chosen, machine = searched, self.machine()
+        space, machine = self.space(), self.machine()
         margin = FUSED_MARGIN if machine.fused else HIDDEN_MARGIN if self._lookaheads[0] else -1e-9
         for name, recipe in RECIPES.items():
-            to_beat = math.inf if chosen.best.overshoot(limits.memory) else chosen.best.finished(limits.memory).seconds
-            wanted = max(to_beat, chosen.best.cost) * (1 + margin)
+            to_beat = plan.estimate.step_time_s if plan.fits else math.inf
+            wanted = max(to_beat, plan.solver.objective_s) * (1 + margin)
             if searched.bound >= wanted or not recipe.applies_to(machine.mesh):
                 continue
             with progress.phase("trying recipes"):
                 rival = self.space(name)
                 found = self._fitting(rival, limits, wanted) if least_compute(rival) < wanted else None
-            if found is not None and found.best.finished(limits.memory).seconds < to_beat:
-                bound = searched.bound if searched.bound <= found.best.cost else least_compute(self.space())
+            if found is not None and self._step_time(sharding := found.best.finished(limits.memory)) < to_beat:
+                bound = searched.bound if searched.bound <= found.best.cost else least_compute(space)
                 why = searched.cut_short or f"the {name} recipe, which beat the ILP's optimum"
-                chosen = replace(found, bound=bound, cut_short=why)
-        return chosen
+                plan = self.plan_of(sharding, self._report(space, replace(found, bound=bound, cut_short=why)))
+        return plan
+
+    @progress.phase("estimating")
+    def _step_time(self, sharding: Sharding) -> float:
+        times = step_times(self.graph, sharding, program_order(self.graph, sharding), self.machine())
+        return sum(with_host_wait(*times).values())
 
     def could_fit(self) -> bool:
         """False if weights, gradients and optimizer state alone are too much."""

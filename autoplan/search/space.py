@@ -9,7 +9,7 @@ from functools import cached_property
 
 import torch
 
-from autoplan import ops
+from autoplan import ops, progress
 from autoplan.graph import Graph, Node, Value
 from autoplan.layout import Layout, Shape, is_storable, replicated
 from autoplan.rules import Cut, Rule, Strategy, apply_roles, rule_of, strategies_of, unsplittable
@@ -72,6 +72,7 @@ class Flow:
 class Analysis:
     """What is known of a graph whatever the mesh."""
 
+    @progress.phase("following dimensions")
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.rules: dict[Node, Rule] = {}

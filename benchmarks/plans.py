@@ -1,0 +1,165 @@
+"""Is the found plan ever predicted slower than a recipe that is given its best mesh, recomputation and microbatches?
+
+Usage: python benchmarks/plans.py [JOB...]
+Every figure is predicted. The exit status is 1 if a recipe wins. All jobs together take about ten minutes.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from autoplan import DoesNotFitError, InputError, Plan
+from autoplan.api import planner_for
+from autoplan.models import load_job
+from autoplan.options import Options
+from autoplan.plan import Mesh
+from autoplan.search.arrangements import divisors
+from autoplan.search.meshes import best_arrangement
+from autoplan.search.planner import Planner
+from autoplan.search.recipes import RECIPES
+from cost_models import load_cluster, with_overrides
+
+# So short that only the part of the search which ignores the clock is done.
+NO_TIME = 0.001
+# The shapes that their makers published.
+VIT_HUGE = {
+    "model_type": "vit",
+    "architectures": ["ViTForImageClassification"],
+    "hidden_size": 1280,
+    "intermediate_size": 5120,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "patch_size": 14,
+    "num_labels": 1000,
+}
+T5_3B = {"model_type": "t5", "d_model": 1024, "d_ff": 16_384, "d_kv": 128, "num_layers": 24, "num_heads": 32}
+LLAMA_1B = {
+    "model_type": "llama",
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128_256,
+    "tie_word_embeddings": True,
+    "dtype": "bfloat16",
+}
+
+
+class Job(NamedTuple):
+    # A built-in name, or a Hugging Face config.
+    model: str | dict[str, Any]
+    batch: int
+    seq: int | None
+    devices: int
+    cluster: str = "h100"
+    # Bytes per second between nodes, if not the preset's.
+    network: float | None = None
+    precision: str | None = None
+
+
+JOBS = {
+    "gpt2": Job("gpt2", 64, 1024, 8, "a100", precision="bf16"),
+    "8b-node": Job("llama3-8b", 8, 4096, 8),
+    "8b-64": Job("llama3-8b", 64, 4096, 64),
+    "8b-24": Job("llama3-8b", 24, 4096, 24),
+    "8b-long": Job("llama3-8b", 2, 65_536, 16),
+    "8b-slow-network": Job("llama3-8b", 32, 4096, 16, network=1.25e9),
+    "8b-pcie": Job("llama3-8b", 8, 2048, 8, "l40s"),
+    "70b": Job("llama3-70b", 32, 4096, 32),
+    "mixtral": Job("mixtral-8x7b", 16, 4096, 16),
+    "vit-huge": Job(VIT_HUGE, 256, None, 8, "a100", precision="bf16"),
+    "t5-3b": Job(T5_3B, 32, 512, 8, "a100", precision="bf16"),
+    "1b-vocabulary-pcie": Job(LLAMA_1B, 8, 2048, 4, "rtx4090"),
+}
+
+
+def trace(job: Job) -> Planner:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(job.model))
+        loaded = load_job(job.model if isinstance(job.model, str) else folder, job.batch, job.seq, weights=False)
+    cluster = load_cluster(job.cluster)
+    if job.network:
+        cluster = with_overrides(cluster, {"inter_node": {"bandwidth": job.network}})
+    options = Options.of({"cluster": cluster, "precision": job.precision})
+    return planner_for(loaded.model, (job.devices,), loaded.args, loaded.kwargs, options)
+
+
+def plan_on(traced: Planner, mesh: tuple[int, ...], any_shape: bool = False, **options: Any) -> Plan:
+    target = replace(traced.target, mesh=Mesh.of(mesh))
+    planner = replace(traced, target=target, options=traced.options.model_copy(update=options))
+    return best_arrangement(planner, any_shape)[0] if "microbatches" in options else planner.search()
+
+
+def recipe_plans(traced: Planner, devices: int) -> Iterator[Plan]:
+    """Each recipe that fits, on each mesh that an expert would try. It recomputes only what it must."""
+    node = min(traced.target.cluster.devices_per_node, devices)
+    for name, recipe in RECIPES.items():
+        inner = divisors(node)[1:] if recipe.tensor_parallel else dict.fromkeys([node, devices])
+        for mesh in ((devices // size, size) if size < devices else (size,) for size in inner):
+            if not recipe.applies_to(mesh):
+                continue
+            plain = None
+            with suppress(DoesNotFitError):
+                yield (plain := plan_on(traced, mesh, strategy=name))
+            # Microbatches pay only where memory is short.
+            if plain is None or plain.estimate.time_s["recompute"]:
+                with suppress(DoesNotFitError, InputError):
+                    yield plan_on(traced, mesh, strategy=name, microbatches="auto")
+
+
+def microbatches(plan: Plan) -> int:
+    return plan.pipeline.microbatches if plan.pipeline else 1
+
+
+def describe(plan: Plan) -> str:
+    cut = f", {microbatches(plan)} microbatches" * (microbatches(plan) > 1)
+    return f"{'x'.join(map(str, plan.mesh.shape))}{cut} | {plan.estimate.step_time_s * 1e3:,.0f}"
+
+
+def run(name: str) -> bool:
+    """Prints a row of the table, and returns whether the search held its own."""
+    job = JOBS[name]
+    traced = trace(job)
+    found = plan_on(traced, (job.devices,), any_shape=True, microbatches="auto")
+    rival = min(recipe_plans(traced, job.devices), key=lambda plan: plan.estimate.step_time_s)
+    cut = {"microbatches": microbatches(rival)} if rival.pipeline else {}
+    rushed = plan_on(traced, rival.mesh.shape, time_limit=NO_TIME, **cut)
+    speedup, rushed_speedup = (rival.estimate.step_time_s / plan.estimate.step_time_s for plan in (found, rushed))
+    saved = {cause: time - found.estimate.time_s.get(cause, 0) for cause, time in rival.estimate.time_s.items()}
+    causes = ", ".join(
+        f"{cause} {time * 1e3:,.0f}" for cause, time in saved.items() if abs(time) > 0.01 * rival.estimate.step_time_s
+    )
+    cells = [
+        name,
+        describe(found),
+        f"{rival.settings.strategy} {describe(rival)}",
+        f"{speedup:.3f}",
+        f"{rushed_speedup:.3f}",
+        causes,
+    ]
+    print(f"| {' | '.join(cells)} |", flush=True)
+    return min(speedup, rushed_speedup) >= 1 - 1e-9
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(JOBS)}; by default, all")
+    names = parser.parse_args().jobs or list(JOBS)
+    if unknown := [name for name in names if name not in JOBS]:
+        parser.error(f"there is no job {unknown[0]!r}; choose from {', '.join(JOBS)}")
+    print("| Job | Found on | Predicted ms | Best recipe | Predicted ms | Speed-up | With no time | Saved, in ms |")
+    print("|---|---|--:|---|--:|--:|--:|---|")
+    if lost := [name for name in names if not run(name)]:
+        raise SystemExit(f"A recipe is predicted faster in: {', '.join(lost)}.")
+
+
+if __name__ == "__main__":
+    main()
