@@ -8,7 +8,7 @@ from torch._dynamo.utils import counters
 import autoplan
 from autoplan.verification import train
 from tests.architectures import ARCHITECTURES
-from tests.ranks import Net, assert_same, float_batches, mlp, on_mesh, parallel_twin
+from tests.ranks import Net, assert_same, mlp, on_mesh, parallel_twin
 
 # Inductor builds C++, which takes a minute. The other backend traces the same graphs.
 BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
@@ -23,7 +23,8 @@ def compare_with_uncompiled(shape, backend, build, batches, loss=None, **options
         compiled = parallel_twin(model, mesh, plan=autoplan.get_plan(plain), compile=True)
         counters.clear()
         assert_same(train(compiled, batches, loss), train(plain, batches, loss))
-        assert (counters["stats"]["unique_graphs"], dict(counters["graph_break"])) == (2, {})
+        assert counters["stats"]["unique_graphs"] == 2 * len(compiled.forward.variants)
+        assert not counters["graph_break"]
 
     on_mesh(shape, body)
 
@@ -49,9 +50,10 @@ def test_uneven_and_empty_pieces_buckets_buffers_and_shapes_that_depend_on_value
         return m.b(m.norm(m.a(x)))[x[:, 0] > 0].square().mean()
 
     def build():
-        return Net(forward, a=mlp(*[6] * 20), norm=nn.BatchNorm1d(6), b=mlp(6, 2, 5))
+        return Net(forward, a=mlp(*[6] * 20), norm=nn.BatchNorm1d(6), b=mlp(6, 2, 5)).double()
 
-    compare_with_uncompiled((3,), backend, build, float_batches(4, 6, steps=1) * 2, strategy="fsdp", cluster="h100")
+    batches = [((torch.randn(4, 6, dtype=torch.float64),), {})] * 2
+    compare_with_uncompiled((3,), backend, build, batches, strategy="fsdp", cluster="h100")
 
 
 def test_a_compiled_plan_is_costed_with_fused_kernels():

@@ -73,11 +73,13 @@ class Traceable(NamedTuple):
         return self._start("all_to_all_single", sent, sent.shape, counts, counts)
 
     def _start(self, name: str, sent: Tensor, shape: Any, *args: Any) -> InFlight:
-        started = getattr(functional_collectives, name)(_as_numbers(sent), *args, self.group_name)
+        # Inductor turns the result of a collective on bools into integers.
+        numbers = _as_numbers(sent.to(torch.uint8) if sent.dtype == torch.bool else sent)
+        started = getattr(functional_collectives, name)(numbers, *args, self.group_name)
 
         def result() -> Tensor:
             flat = functional_collectives.wait_tensor(started)
-            return torch.view_as_complex(flat.view(*shape, 2)) if sent.is_complex() else flat.view(shape)
+            return torch.view_as_complex(flat.view(*shape, 2)) if sent.is_complex() else flat.view(shape).to(sent.dtype)
 
         return InFlight(None, result)
 
