@@ -1,7 +1,9 @@
 """What cannot run raises one clear error on every rank, and leaves the model untouched."""
 
+import datetime
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -10,8 +12,9 @@ import torch.distributed as dist
 from torch import nn
 
 import autoplan
+from autoplan.search.planner import Planner
 from autoplan.targets import detect_cluster
-from tests.ranks import Net, mlp, parallel_twin, ranks
+from tests.ranks import Net, mlp, on_mesh, parallel_twin, ranks
 
 X = torch.ones(8, 16)
 REFUSALS = {
@@ -110,3 +113,15 @@ def test_an_unknown_gpu_gets_a_notice_that_points_to_calibrate(monkeypatch):
     with pytest.warns(autoplan.Notice, match="Z9.*autoplan calibrate"):
         cluster = detect_cluster("cuda")
     assert (cluster.usable_memory, cluster.devices_per_node) == (6 * 2**30, 4)
+
+
+def test_a_long_solve_does_not_trip_the_users_timeout():
+    def body(mesh):
+        search = Planner.search
+        Planner.search = lambda planner: time.sleep(4) or search(planner)
+        dist.barrier()
+        for group in (dist.group.WORLD, mesh.get_group()):
+            dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=3), group)
+        assert parallel_twin(mlp(16, 8), mesh)(X).shape == (8, 8)
+
+    on_mesh((2,), body)
