@@ -13,8 +13,9 @@ from error_table import print_family, print_header
 from fit_constants import as_toml, fit
 from fit_steps import fit_steps
 from measured_rows import Measurement, predictions, read_measurements
+from pipelined_steps import predict_pipelined
 from step_prediction import plan_runs, predict
-from step_report import plot, report_steps
+from step_report import plot, report_pipelined, report_steps
 from training_runs import read_runs
 
 from cost_models import load_cluster
@@ -27,11 +28,12 @@ def main() -> int:
     parser.add_argument("folder", type=Path, help="holds kernels.csv and collectives.csv; for steps, training_runs.csv")
     parser.add_argument("--fit", action="store_true", help="fit to the other rows, and print the presets' constants")
     parser.add_argument("--no-steps", action="store_true", help="skip the training runs, which take minutes to plan")
+    parser.add_argument("--pipelined", action="store_true", help="of the training runs, only those with a pipeline")
     parser.add_argument("--plot", type=Path, metavar="SVG", help="draw predicted against measured step times")
     options = parser.parse_args()
     has_steps = not options.no_steps and (options.folder / "training_runs.csv").exists()
-    if options.plot and (options.fit or not has_steps or not options.plot.parent.is_dir()):
-        parser.error("--plot needs training_runs.csv and a folder that exists, and excludes --fit and --no-steps")
+    if options.plot and (options.fit or options.pipelined or not has_steps or not options.plot.parent.is_dir()):
+        parser.error("--plot needs training_runs.csv and a folder that exists, and excludes the other flags")
     try:
         measurements = read_measurements(options.folder)
         runs, left_out = read_runs(options.folder) if has_steps else ([], Counter[str]())
@@ -48,10 +50,13 @@ def main() -> int:
     if has_steps:
         reasons = "".join(f"; left out as {reason}: {count}" for reason, count in left_out.most_common())
         print(f"\nTraining runs predicted: {len(runs)}{reasons}.\n", flush=True)
-        predicted = [predict(planned) for planned in plan_runs(runs)]
-        met &= report_steps(predicted)
-        if options.plot:
-            options.plot.write_text(plot(predicted))
+        if not options.pipelined:
+            predicted = [predict(planned) for planned in plan_runs([run for run in runs if not run.pipeline])]
+            met &= report_steps(predicted)
+            print()
+            if options.plot:
+                options.plot.write_text(plot(predicted))
+        report_pipelined(list(predict_pipelined([run for run in runs if run.pipeline])))
     return 0 if met else 1
 
 

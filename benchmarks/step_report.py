@@ -30,6 +30,17 @@ def report_steps(predictions: Sequence[Prediction]) -> bool:
     return met
 
 
+def report_pipelined(predictions: Sequence[Prediction]) -> None:
+    """These have no target."""
+    print_header("Step time with a pipeline")
+    print_family("all", _errors((p.run, p.seconds / p.run.seconds) for p in predictions))
+    print()
+    print_header("The first rank's predicted peak against its reserved memory")
+    print_family("all", _errors((p.run, p.peak_bytes / size) for p in predictions if (size := p.run.reserved_bytes)))
+    print()
+    _print_rankings(predictions)
+
+
 def plot(predictions: Sequence[Prediction]) -> str:
     series = defaultdict(list)
     for each in predictions:

@@ -1,8 +1,10 @@
 """Published training runs, each as the model, cluster and recipe that stand for it."""
 
+import itertools
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from measured_rows import Overrides, Row, csv_rows, is_held_out
 
@@ -24,7 +26,7 @@ _GPUS: dict[str, tuple[str, Overrides]] = {
 _FITTED_SOURCES = ("mpt", "nemo")
 # A model's runs on one GPU differ so little that they must stay on one side of the fit.
 _SERIES_KEY = ("model", "gpu")
-_WITH_FUSED_KERNELS = ("nemo", "nanotron")
+_WITH_FUSED_KERNELS = ("nemo", "nanotron", "megatron")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,14 @@ class Work:
     batch: int
     recipe: str
     recompute: str
+
+
+class Stages(NamedTuple):
+    ranks: int
+    # Of each stage.
+    layers: tuple[int, ...]
+    # Whether the replicas split the optimizer's state.
+    is_sharded: bool
 
 
 @dataclass(frozen=True)
@@ -56,6 +66,8 @@ class Run:
     # Runs of one group differ only in their layouts.
     group: str
     held_out: bool
+    # With one, `accumulating` is a microbatch of one replica, and the mesh of `last` is replicas by tensor ranks.
+    pipeline: Stages | None = None
 
 
 def read_runs(folder: Path) -> tuple[list[Run], Counter[str]]:
@@ -66,15 +78,16 @@ def read_runs(folder: Path) -> tuple[list[Run], Counter[str]]:
         if reason := _why_left_out(row, models[row["model"]]):
             left_out[reason] += 1
         else:
-            runs.append(_run(row, _decoder(models[row["model"]], int(row["seq_len"]))))
+            run = _run(row, _decoder(models[row["model"]], int(row["seq_len"])))
+            runs.append(_pipelined(run, row) if int(row["pp"]) > 1 else run)
     return runs, left_out
 
 
 def _why_left_out(row: Row, model: Row) -> str:
     reasons = {
-        "not bf16": row["precision"] != "bf16",
+        # The two run at one rate, and the only pipelines on the A100 are fp16.
+        "not bf16": row["precision"] != "bf16" and not (row["precision"] == "fp16" and int(row["pp"]) > 1),
         "mixture of experts": int(model["experts"]) > 0,
-        "pipeline parallel": int(row["pp"]) > 1,
         "context parallel": int(row["cp"]) > 1,
     }
     return next((reason for reason, applies in reasons.items() if applies), "")
@@ -131,3 +144,25 @@ def _run(row: Row, model: DecoderConfig) -> Run:
         group=row["group"],
         held_out=source not in _FITTED_SOURCES or is_held_out(row, _SERIES_KEY),
     )
+
+
+def _pipelined(run: Run, row: Row) -> Run:
+    """Nothing is fitted to these runs."""
+    ranks, model, tensor, micro_batch = int(row["pp"]), run.last.model, int(row["tp"]), int(row["micro_batch"])
+    stages = ranks * int(row["virtual_stages"] or 1)
+    layers = _by_weights(model, stages) if run.source == "nanotron" else (model.layers // stages,) * stages
+    return replace(
+        run,
+        accumulating=Work(model, (1, tensor), micro_batch, "tp", row["recompute"]),
+        last=replace(run.last, mesh=(run.last.batch // micro_batch, tensor)),
+        reserved_bytes=float(row["peak_mem_gib"]) * 2**30 if row["peak_mem_gib"] else None,
+        held_out=True,
+        pipeline=Stages(ranks, layers, int(row["zero_stage"]) > 0),
+    )
+
+
+def _by_weights(model: DecoderConfig, stages: int) -> tuple[int, ...]:
+    """Nanotron ends a stage with the layer that takes it past its share of the weights, counting the head's."""
+    head = model.vocab / (4 * model.hidden + 3 * model.mlp_hidden)
+    ends = [min(int((model.layers + head) * stage / stages) + 1, model.layers) for stage in range(1, stages)]
+    return tuple(end - start for start, end in itertools.pairwise([0, *ends, model.layers]))
