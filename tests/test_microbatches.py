@@ -13,7 +13,10 @@ from tests.ranks import Net, parallel_twin, ranks
 from tests.stepping import assert_steps_alike, decoder, layers, pair_batches, regressor, token_batches
 
 
-@pytest.mark.parametrize("options", [{}, {"strategy": "zero1"}, {"strategy": "ddp"}, {"strategy": "fsdp"}])
+@pytest.mark.parametrize(
+    "options",
+    [{"strategy": "zero1"}, *(pytest.param({"strategy": x}, marks=pytest.mark.slow) for x in ("auto", "ddp", "fsdp"))],
+)
 @ranks(2)
 def test_unequal_numbers_of_ignored_labels_give_the_whole_batchs_loss(mesh, options):
     # The last batches divide neither among the replicas nor into as many microbatches.
@@ -49,13 +52,20 @@ def with_a_token_for_each_row(self, x, y):
     return F.mse_loss(self.layers[1](x + token), y)
 
 
+def pooling_one_place_of_each_row(self, x, y):
+    hidden = self.layers[0](torch.stack([x, y, x * y], 1)).tanh()
+    return self.layers[1](hidden[torch.arange(len(x)), y[:, :3].argmax(1)]).square().mean()
+
+
 def normalizing_its_data(self, x, y):
     self.seen.add_(len(x))
     self.last = (hidden := self.layers[0]((x - x.mean(0)) / x.std(0))).detach()
     return (self.layers[1](hidden) * y.roll(1, 0)).sum() / (y > 0).sum()
 
 
-@pytest.mark.parametrize("forward", [penalized, time_first, with_a_token_for_each_row, normalizing_its_data])
+@pytest.mark.parametrize(
+    "forward", [penalized, time_first, with_a_token_for_each_row, pooling_one_place_of_each_row, normalizing_its_data]
+)
 @ranks(2)
 def test_what_is_a_sum_over_rows_is_cut_exactly(mesh, forward):
     model = Net(forward, layers=layers(2))
@@ -71,6 +81,7 @@ def contrastive(self, x, y):
 COUPLED = {
     "batch norm": Net(lambda self, x, y: F.mse_loss(self.net(x), y), net=nn.Sequential(*layers(2), nn.BatchNorm1d(8))),
     "contrastive": Net(contrastive, net=nn.Linear(8, 8)),
+    "another row": Net(lambda self, x, y: self.net(x)[y.argmax(0), torch.arange(8)].sum(), net=nn.Linear(8, 8)),
     "root of a mean": Net(lambda self, x, y: F.mse_loss(self.net(x), y).sqrt(), net=nn.Linear(8, 8)),
 }
 

@@ -113,6 +113,8 @@ class _Divider:
         self.feeds: dict[str, Feed] = {}
         self.yields: dict[str, Yield] = {}
         self.counters: dict[Value, Node] = {}
+        # The ops whose first index counts the rows, which in a part starts again from 0.
+        self.counting: set[Node] = set()
         self.known: dict[Any, Any] = {}
 
     def divide(self, results: Collection[Node]) -> Microbatch:
@@ -150,6 +152,10 @@ class _Divider:
             self.varying.update(node.outputs)
         given = tuple((self.bound if is_bound else self.hints).get(value) for value in node.inputs)
         strategy = self._following(node, given) if any(given) else None
+        if is_bound and self._picks_from_each_row(node, given):
+            by_rows = (Split(0, 1, self.parts),)
+            strategy = Strategy((by_rows,) * len(node.inputs), (by_rows,))
+            self.counting.add(node)
         if strategy and is_learned:
             self._copy(node, strategy)
             self.bound.update((value, x[0]) for value, x in zip(node.outputs, strategy.outputs, strict=True))
@@ -196,12 +202,9 @@ class _Divider:
         elif value in self.varying and value not in self.learned:
             self.pieces[value, placement] = self._feed(value, placement, node)
         elif isinstance(placement, Split):
-            length = value.shape[placement.dim]
-            numbers = Value(f"rows_of_{value.name}", (length,), torch.int64)
-            self.counters[numbers] = Node(
-                numbers.name, "op", (numbers,), aten.arange.default, (length,), {"device": ANY_DEVICE}
-            )
-            rows = self._feed(numbers, placement._replace(dim=0), self.counters[numbers])
+            counter = _counter(value.name, value.shape[placement.dim])
+            self.counters[counter.outputs[0]] = counter
+            rows = self._feed(counter.outputs[0], placement._replace(dim=0), counter)
             self._derive(value, placement, aten.index_select.default, self._piece(value, R), placement.dim, rows)
         elif node.random_site is not None:
             raise self._coupled(node, "draws numbers that all rows share")
@@ -226,7 +229,11 @@ class _Divider:
     def _copy(self, node: Node, strategy: Strategy) -> None:
         if node in self.copies and node.random_site is not None:
             raise self._coupled(node, "draws numbers that are divided in two ways")
-        inputs = iter([self._piece(value, x[0]) for value, x in zip(node.inputs, strategy.inputs, strict=True)])
+        pieces = [self._piece(value, x[0]) for value, x in zip(node.inputs, strategy.inputs, strict=True)]
+        if node in self.counting:
+            self.nodes.append(replace(_counter(pieces[1].name, pieces[1].shape[0]), backward=self.backward))
+            pieces[1] = self.nodes[-1].outputs[0]
+        inputs = iter(pieces)
         changed = dict(self._sizes(node, strategy, 0))
         if node.target in _SHIFTS and strategy.inputs == ((SUM,),):
             changed[1] = node.args[1] / self.parts
@@ -250,6 +257,21 @@ class _Divider:
     def _whole(node: Node) -> Strategy:
         return Strategy(((R,),) * len(node.inputs), ((R,),) * len(node.outputs))
 
+    def _picks_from_each_row(self, node: Node, given: Sequence[Placement | None]) -> bool:
+        """As `hidden[arange(batch), last]` does, or its backward. The rule cannot know that rows keep to themselves."""
+        if node.target not in (aten.index.Tensor, aten.index_put.default) or node.args[1][0] is None:
+            return False
+        first, _ = self.graph.producers[node.args[1][0]]
+        is_count = first.op_name == "aten.arange" and first.args in ((self.rows,), (0, self.rows), (0, self.rows, 1))
+        picked_rank = len(node.inputs[0].shape) - len(node.args[1]) + 1
+        return (
+            is_count
+            and all(index is not None and index.shape == (self.rows,) for index in node.args[1])
+            and all(value.shape[:1] == (self.rows,) for value in node.inputs)
+            and (node.target is aten.index.Tensor or len(node.inputs[-1].shape) == picked_rank)
+            and all(placement in (None, Split(0, 1, self.parts)) for placement in given)
+        )
+
     def _following(self, node: Node, given: tuple[Placement | None, ...]) -> Strategy | None:
         """The strategy that takes its inputs as they are given."""
         if (key := (node.signature, given)) not in self.known:
@@ -259,6 +281,9 @@ class _Divider:
                 found = [self._cutting(node, *splits[0])]
             elif node.target in _SHIFTS and len(node.inputs) == 1 and isinstance(node.args[0], Value):
                 found = [Strategy(((SUM,),), ((SUM,),))]
+            elif node.backward and node.op_name.startswith("aten.") and node.op_name.endswith("_backward"):
+                # Torch's derivatives are linear in the gradient, which comes first, whether or not they have a rule.
+                found = [Strategy(((SUM,), *[(R,)] * (len(node.inputs) - 1)), ((SUM,),) * len(node.outputs))]
             else:
                 found = [apply_roles(rule, (index,)) for index in range(len(rule.linear))]
             self.known[key] = next((each for each in found if each and _takes(node, each, given)), None)
@@ -298,6 +323,11 @@ class _Divider:
     @staticmethod
     def _coupled(node: Node, why: str) -> CoupledRowsError:
         return CoupledRowsError(f"{node.op_name}{f' at {node.line}' if node.line else ''} {why}")
+
+
+def _counter(name: str, length: int) -> Node:
+    numbers = Value(f"rows_of_{name}", (length,), torch.int64)
+    return Node(numbers.name, "op", (numbers,), aten.arange.default, (length,), {"device": ANY_DEVICE})
 
 
 def _takes(node: Node, strategy: Strategy, given: Sequence[Placement | None]) -> bool:

@@ -217,6 +217,7 @@ def _runner_up(
         pipeline_axis=arrangement.axis,
         stages=arrangement.stages,
         microbatches=arrangement.microbatches,
+        replica_axes=arrangement.replica_axes,
         step_time_s=seconds,
         peak_memory_bytes=peak,
         verdict=verdict,

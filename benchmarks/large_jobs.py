@@ -1,0 +1,109 @@
+"""Plans large jobs for a number of H100s, and runs one rank's program to its end on fake tensors.
+
+Exit status: 0 if each fits, is planned in time and runs, and otherwise 1.
+"""
+
+import argparse
+import gc
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from autoplan.api import planner_for
+from autoplan.layout import local_shape
+from autoplan.lowering.program import lower
+from autoplan.models import load_job
+from autoplan.options import Options
+from autoplan.pipeline.division import Homes
+from autoplan.pipeline.program import lower_stages
+from autoplan.pipeline.run import StepRun
+from autoplan.pipeline.schedules import Driver
+from autoplan.pipeline.seat import Seat
+from autoplan.plan import Plan
+from autoplan.runtime.rank import Rank
+from autoplan.search import saved
+from autoplan.search.meshes import best_arrangement
+from autoplan.search.planner import Planner
+from cost_models import format_bytes, format_seconds
+
+# Devices, batch and length.
+JOBS = {"llama3-405b": (512, 256, 8192), "llama3-8b": (128, 1, 2**20), "mixtral-8x7b": (64, 128, 4096)}
+LONGEST_PLANNING = 300
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(JOBS)}; by default all")
+    names = parser.parse_args().models or list(JOBS)
+    if unknown := [name for name in names if name not in JOBS]:
+        parser.error(f"there is no job {unknown[0]!r}")
+    print("| Job | Mesh | Stages | Microbatches | Predicted step | Predicted peak | Measured planning | Gradients |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|")
+    return 0 if all([show(name, *JOBS[name]) for name in names]) else 1  # noqa: C419
+
+
+def show(name: str, devices: int, batch: int, length: int) -> bool:
+    began = time.monotonic()
+    job, options = load_job(name, batch, length, weights=False), {"cluster": "h100", "precision": "bf16"}
+    planner = planner_for(job.model, devices, job.args, job.kwargs, Options.of(options | {"pipeline": "auto"}))
+    plan, _ = best_arrangement(planner, any_shape=True)
+    seconds = time.monotonic() - began
+    dist.init_process_group("fake", rank=devices // 2 + 1, world_size=devices, store=FakeStore())
+    try:
+        run = run_in_stages if plan.pipeline else run_whole
+        gradients = run(planner, plan, init_device_mesh("cpu", plan.mesh.shape))
+    finally:
+        dist.destroy_process_group()
+    stages, microbatches = (len(plan.pipeline.stages), plan.pipeline.microbatches) if plan.pipeline else (1, 1)
+    step, peak = format_seconds(plan.estimate.step_time_s), format_bytes(plan.estimate.peak_memory_bytes)
+    cells = f"{name}, {batch} x {length:,}", " x ".join(map(str, plan.mesh.shape)), stages, microbatches, step, peak
+    print("|", " | ".join(map(str, (*cells, f"{seconds:.0f} s", gradients))), "|", flush=True)
+    return plan.fits and seconds <= LONGEST_PLANNING and gradients > 0
+
+
+def run_whole(planner: Planner, plan: Plan, mesh: DeviceMesh) -> int:
+    """How many gradients come out, each in the shape of its parameter's piece."""
+    rank, sharding = Rank(mesh), saved.decode(planner.graph, plan.program, plan.mesh.shape)
+    program = lower(planner.graph, planner.analysis.rules, sharding, rank.coordinate, rank.device)
+    pieces, kept = {}, []
+    with FakeTensorMode():
+        for phase in (program.forward, program.backward):
+            for node in phase.sources:
+                value, layout = node.outputs[0], sharding.strategies[node].outputs[0]
+                pieces[node] = torch.empty(
+                    local_shape(value.shape, layout, rank.shape, rank.coordinate), dtype=value.dtype
+                )
+            results, kept = phase.run(rank.groups, 0, [pieces[node] for node in phase.sources] + kept)
+    pairs = [
+        (x.shape, pieces[node.leader].shape) for node, x in zip(phase.results, results, strict=True) if node.leader
+    ]
+    return len(pairs) if all(got == wanted for got, wanted in pairs) else 0
+
+
+def run_in_stages(planner: Planner, plan: Plan, mesh: DeviceMesh) -> int:
+    homes = Homes.of(plan)
+    seat = Seat(mesh, homes.arrangement)
+    program = lower_stages(planner.analysis, plan, seat, compile=False)
+    driver, rank, sources = Driver(program, seat), seat.rank, {}
+    with FakeTensorMode(), torch.no_grad():
+        for node in planner.graph.of_kind("parameter", "buffer", "constant", "input", "tangent"):
+            value = node.outputs[0]
+            layout = homes.layouts[node.label] if node.kind == "parameter" else rank.whole
+            sources[node.kind, node.label] = torch.empty(
+                local_shape(value.shape, layout, rank.shape, rank.coordinate), dtype=value.dtype
+            )
+        run = StepRun(program, seat, homes, sources, seed=0)
+        driver.drive(run)
+        run.results()
+        gradients = run.gradients()
+    return len(gradients) if all(x.shape == sources["parameter", name].shape for name, x in gradients.items()) else 0
+
+
+if __name__ == "__main__":
+    gc.freeze()  # Or every collection during planning walks all of torch's objects.
+    sys.exit(main())
