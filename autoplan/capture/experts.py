@@ -91,10 +91,10 @@ class _GroupedLinear(torch.autograd.Function):
 def neutral_experts() -> Iterator[None]:
     """Answer for all of transformers' own ways to run experts, which compute the same. A user's is traced as it is."""
     registry = getattr(sys.modules.get("transformers.integrations.moe"), "ALL_EXPERTS_FUNCTIONS", None)
-    if registry is None or "get_interface" in vars(registry):
+    look_up: Any = getattr(registry, "get_interface", None)
+    if registry is None or look_up is None or "get_interface" in vars(registry):
         yield
         return
-    look_up = registry.get_interface
 
     def get_interface(*args: Any, **kwargs: Any) -> Any:
         chosen = look_up(*args, **kwargs)

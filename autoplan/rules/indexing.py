@@ -58,7 +58,11 @@ def scatter(node: Node) -> Rule:
         return unsplittable(node)
     # The index may cover only the leading part of a dimension.
     whole = [dim for dim in range(rank) if len({shape[dim] for shape in shapes}) > 1 or dim == node.args[1] % rank]
-    return alike(node, dims(rank, whole=whole), linear=((0, 2),) if node.target is aten.scatter_add.default else ())
+    table, dim = dims(rank, whole=whole), node.args[1] % rank
+    if node.target is not aten.scatter_add.default:
+        return alike(node, table)
+    terms = dims(rank, whole=set(whole) - {dim}, summed=[dim]) if shapes[1][dim] == shapes[2][dim] else table
+    return bind(node, f"{table}, {terms}, {terms} -> {table}", linear=((0, 2),), addend=0)
 
 
 @rule_for(aten.index_select.default)

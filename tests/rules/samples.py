@@ -144,6 +144,7 @@ SAMPLES = {
         x(a, b, 3, 3),
         x(a, b, 3, c),
     ),
+    "tally": lambda a, b, c, d: (lambda t, i, u: t.scatter_add(1, i, u), x(a, b), ids(b, a, c), x(a, c)),
     "histogram": lambda a, b, c, d: (lambda t: t.histc(c, -1, 1), x(a, b).detach()),
     "grouped_attention": lambda a, b, c, d: (
         attention(enable_gqa=True),
