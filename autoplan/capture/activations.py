@@ -103,6 +103,8 @@ class _Unsized:
             raise _NotElementwiseError
         if target is operator.getitem and args[0].target is aten.split_with_sizes.default:
             whole, sizes, _ = args[0].args
+            if sum(sizes) != self.width:
+                raise _NotElementwiseError
             start = sum(sizes[: args[1]])
             return part, (self.made[whole], *self._half(start, start + sizes[args[1]], 1))
         if target is aten.slice.Tensor:

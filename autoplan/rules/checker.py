@@ -72,21 +72,27 @@ def check_node(node: Node, rule: Rule, tensors: Mapping[Value, torch.Tensor], me
     return len(strategies)
 
 
-def _check_strategy(node: Node, rule: Rule, strategy: Strategy, tensors: Mapping[Value, Any], mesh: Shape) -> None:
+def _run_pieces(
+    node: Node, rule: Rule, strategy: Strategy, tensors: Mapping[Value, Any], mesh: Shape
+) -> dict[Shape, Any]:
+    forward = rule_of(node.leader) if node.leader else None
+
     def run(at: Shape) -> list[Any]:
         inputs = [_share(tensors[v], x, mesh, at) for v, x in zip(node.inputs, strategy.inputs, strict=True)]
-        if node.leader is not None and (forward := rule_of(node.leader)) and forward.cache is not None:
+        if node.leader and forward and forward.cache is not None:
             # A cache is no piece of the whole one, so it is proved by what backward makes of it.
             leading = apply_roles(forward, strategy.roles)
-            given = inputs[len(inputs) - len(leading.inputs) :]
-            inputs[ops.FOLLOWERS[node.target]] = _run_piece(node.leader, forward, leading, given, mesh, at)[
-                forward.cache
-            ]
+            made = _run_piece(node.leader, forward, leading, inputs[-len(leading.inputs) :], mesh, at)
+            inputs[ops.FOLLOWERS[node.target]] = made[forward.cache]
         return _run_piece(node, rule, strategy, inputs, mesh, at)
 
     arguments = local_args(node, rule, piece_of(node, strategy, mesh, (0,) * len(mesh)))
     exchanges = any(isinstance(item, Axis) for arg in arguments if isinstance(arg, list) for item in arg)
-    results = run_together(run, mesh) if exchanges else {at: run(at) for at in itertools.product(*map(range, mesh))}
+    return run_together(run, mesh) if exchanges else {at: run(at) for at in itertools.product(*map(range, mesh))}
+
+
+def _check_strategy(node: Node, rule: Rule, strategy: Strategy, tensors: Mapping[Value, Any], mesh: Shape) -> None:
+    results = _run_pieces(node, rule, strategy, tensors, mesh)
     for index, (value, layout) in enumerate(zip(node.outputs, strategy.outputs, strict=True)):
         split_axes = [axis for axis, placement in enumerate(layout) if placement not in (SUM, MAX)]
         for coordinate in results:
