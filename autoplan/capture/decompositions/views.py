@@ -106,6 +106,9 @@ def select_backward(grad: Tensor, sizes: list[int], dim: int, index: int) -> Ten
 
 @rewrites(aten.slice_backward.default)
 def slice_backward(grad: Tensor, sizes: list[int], *_: Any) -> Tensor:
+    if grad.numel() == 0:
+        # An op with an empty operand cannot be split, and what it read would have to be gathered.
+        return grad.new_zeros(sizes)
     return aten.alias(grad) if list(grad.shape) == list(sizes) else NotImplemented
 
 
