@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -18,6 +18,7 @@ from cost_models import Cluster, CollectiveKind, parse_bytes
 FORMAT_VERSION = 1
 MOST_AXES = 5
 MOST_DEVICES = 2**20
+T = TypeVar("T")
 
 
 def _check_placement(text: str) -> str:
@@ -47,6 +48,7 @@ Placements = Annotated[list[Annotated[str, AfterValidator(_check_placement), _SP
 Amount = Annotated[float, Field(ge=0, lt=1e15, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=0, lt=2**80)]
 Bytes = Annotated[Count, BeforeValidator(_size)]
+Records = Annotated[list[T], Field(fail_fast=True)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Series = Annotated[list[Annotated[int, Field(ge=0, le=1000)]], Field(max_length=4096, fail_fast=True)]
 
@@ -188,10 +190,10 @@ class Traffic(_Part):
 class Profile(_Part):
     """What `autoplan explain` shows. Nothing that runs depends on it."""
 
-    axes: list[AxisUse]
-    recomputed: list[Recomputed]
-    modules: list[ModuleCost]
-    dearest: list[Traffic]
+    axes: Records[AxisUse]
+    recomputed: Records[Recomputed]
+    modules: Records[ModuleCost]
+    dearest: Records[Traffic]
     # Series over equal slices of the step: the thousandths of each slice that the device spends on a cause,
     # that each axis spends sending, and the thousandths of the peak that a cause holds at the slice's fullest.
     device: dict[Word, Series]
@@ -276,18 +278,18 @@ class Plan(_Part):
     settings: Settings
     estimate: Estimate
     solver: SolverReport
-    alternatives: list[Alternative] = []
+    alternatives: Records[Alternative] = []
     parameters: dict[str, Placements]
     inputs: dict[str, Placements]
     shapes: dict[str, tuple[Count, ...]]
-    collectives: list[Collective]
-    replicated_ops: list[ReplicatedOp]
+    collectives: Records[Collective]
+    replicated_ops: Records[ReplicatedOp]
     cluster: Annotated[Cluster, BeforeValidator(_cluster_keys)]
     profile: Profile | None = None
     program: Program
     # If set, `program` has only the whole graph's fingerprint, and the stages' plans have the rest.
     pipeline: Pipeline | None = None
-    runners_up: list[RunnerUp] = []
+    runners_up: Records[RunnerUp] = []
 
     @model_validator(mode="after")
     def _check_stages(self) -> Plan:

@@ -15,7 +15,7 @@ from autoplan.validation import describe_problems
 from cost_models import ClusterError, read_text
 
 LARGEST_FILE = 64 * 2**20
-MOST_KEYS = 1_000_000
+MOST_ENTRIES = 2_000_000
 P = TypeVar("P", bound=BaseModel)
 
 
@@ -66,16 +66,10 @@ def plain_keys(data: Any) -> Any:
 
 
 def _parse(text: str) -> Any:
-    keys = 0
-
-    def counted_table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        nonlocal keys
-        keys += len(pairs) or 1
-        if keys > MOST_KEYS:
-            raise ClusterError(f"A plan may have at most {MOST_KEYS:,} keys. Is it the right file?")
-        return _table(pairs)
-
-    return json.loads(text, object_pairs_hook=counted_table)
+    # Counted by their commas, before they take time and memory.
+    if text.count(",") > MOST_ENTRIES:
+        raise ClusterError(f"A plan may have at most {MOST_ENTRIES:,} entries. Is it the right file?")
+    return json.loads(text, object_pairs_hook=_table)
 
 
 def _table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

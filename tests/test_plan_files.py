@@ -104,7 +104,7 @@ def test_the_published_schema_is_current_and_describes_plans(plan, tmp_path):
     assert not validator.is_valid({key: item for key, item in data.items() if key != "format_version"})
 
 
-@pytest.mark.parametrize("name", ["plan-0.1.json"])
+@pytest.mark.parametrize("name", ["plan-0.1.json", "plan-0.2.json"])
 @ranks(2, 2)
 def test_a_plan_of_an_earlier_release_trains_with_its_layouts(name, mesh):
     alone, job = (load_job("mlp", 8, None, weights=True) for _ in range(2))
@@ -112,6 +112,15 @@ def test_a_plan_of_an_earlier_release_trains_with_its_layouts(name, mesh):
         autoplan.parallelize(job.model, mesh, job.args, job.kwargs, plan=FIXTURES / name)
     assert autoplan.get_plan(job.model).parameters == json.loads((FIXTURES / name).read_text())["parameters"]
     assert_same(*(train(each.model, [(job.args, job.kwargs)] * 2) for each in (job, alone)))
+
+
+@ranks(2, 2)
+def test_a_stored_plan_in_stages_gives_the_loss_of_one_device(mesh):
+    alone, job = (load_job("mlp", 8, None, weights=True) for _ in range(2))
+    with warnings.catch_warnings(action="ignore", category=autoplan.Notice):
+        autoplan.parallelize(job.model, mesh, job.args, job.kwargs, plan=FIXTURES / "plan-0.2-stages.json")
+    assert autoplan.get_plan(job.model).pipeline.microbatches == 2
+    torch.testing.assert_close(autoplan.step(job.model, job.args, job.kwargs), alone.model(*job.args, **job.kwargs))
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("cluster*")), ids=lambda path: path.name)
@@ -130,7 +139,7 @@ BROKEN = {
     "mesh.shape.0: Input should be greater than 0": lambda text: text.replace("[2, 2]", "[0, 2]"),
     "profile.axes.0.node: unknown; did you mean 'nodes'": lambda text: text.replace('"nodes"', '"node"', 1),
     "at most 1,048,576 devices": lambda text: text.replace("[2, 2]", "[99999, 99999]"),
-    "at most 1,000,000 keys": lambda text: "[" + "{}," * 2_000_000 + "{}]",
+    "at most 2,000,000 entries": lambda text: "[" + "{}," * 3_000_000 + "{}]",
     "larger than the limit of 64": lambda text: text + " " * 2**26,
     "key 'solver' twice": lambda text: text.replace('"solver"', '"Solver": 1, "solver"', 1),
     "'mesh' twice": lambda text: text.replace('"mesh"', '"mesh": 1, "mesh"', 1),
@@ -148,7 +157,7 @@ def test_a_broken_plan_names_its_fault(plan, tmp_path, cause, damage):
 @settings(max_examples=300)
 @given(data=st.data())
 def test_a_plan_with_any_entry_changed_is_refused_or_prints(plan, tmp_path_factory, data):
-    table = document = plan.model_dump(mode="json")
+    table = document = json.loads(data.draw(st.sampled_from(sorted(FIXTURES.glob("plan*")))).read_text())
     key = data.draw(st.sampled_from(list(table)))
     while isinstance(table[key], (dict, list)) and table[key] and data.draw(st.integers(0, 3)):
         table = table[key]

@@ -29,7 +29,7 @@ def use_of(axis: AxisUse) -> str:
     shares = {split: share for split, share in axis.splits.items() if share >= LEAST_SHARE}
     names = {_name(axis, split): share for split, share in shares.items()}
     if len(names) > 1:
-        return " with ".join(f"{name} ({share:.0%} of the work)" for name, share in names.items())
+        return " and ".join(f"{name} ({share:.0%} of the work)" for name, share in names.items())
     return next(iter(names), "no matmuls to split")
 
 
