@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from autoplan.mixture import experts
 
 IGNORED_LABEL = -100
+# The default of 1 gives huge logits through a tied head.
+EMBEDDING_STD = 0.02
 
 Rotation = tuple[Tensor, Tensor]
 
@@ -51,6 +53,11 @@ class Decoder(nn.Module):
         self.lm_head = nn.Linear(config.hidden, config.vocab, bias=False, dtype=config.dtype)
         if config.tied_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
+
+    def init_weights(self) -> None:
+        """What the constructor does beyond `reset_parameters`, for a model that was built on the meta device."""
+        for embedding in filter(None, (self.embed_tokens, self.embed_positions)):
+            nn.init.normal_(embedding.weight, std=EMBEDDING_STD)
 
     def forward(self, input_ids: Tensor, labels: Tensor | None = None) -> Tensor:
         """Return the mean next-token loss if there are labels (unshifted, like the ids), and otherwise logits."""
@@ -148,7 +155,7 @@ def _norm(config: DecoderConfig) -> nn.Module:
 
 def _embedding(config: DecoderConfig, rows: int) -> nn.Embedding:
     embedding = nn.Embedding(rows, config.hidden, dtype=config.dtype)
-    nn.init.normal_(embedding.weight, std=0.02)  # The default of 1 gives huge logits through a tied head.
+    nn.init.normal_(embedding.weight, std=EMBEDDING_STD)
     return embedding
 
 
