@@ -12,7 +12,7 @@ from solver.problem import NOWHERE, Capacity, Network, NoSelectionError, Port, P
 def evaluate(problem: Problem, selection: Selection) -> Score:
     cost = sum(costs[option] for costs, option in zip(problem.choices, selection.options, strict=True))
     for network, arcs in zip(problem.networks, selection.arcs, strict=True):
-        route(network, selection.options, arcs)
+        _check_joined(network, selection.options, arcs)
         cost += sum(network.costs[arc] for arc in arcs)
     cost += sum(_excess(group, selection) for group in problem.surcharges)
     return Score(float(_excess(problem.capacities, selection)), float(cost))
@@ -46,6 +46,14 @@ def route(network: Network, options: Sequence[int], allowed: Iterable[int]) -> f
         used.update(graph.edges[edge]["arc"] for edge in nx.utils.pairwise(path))
         reached.update(path)
     return frozenset(used)
+
+
+def _check_joined(network: Network, options: Sequence[int], arcs: Iterable[int]) -> None:
+    reached, pairs = _states(network.sources, options), [tuple(map(int, network.arcs[arc])) for arc in arcs]
+    while heads := {head for tail, head in pairs if tail in reached} - reached:
+        reached |= heads
+    if missing := _states(network.sinks, options) - reached:
+        raise NoSelectionError(f"No arcs lead to state {min(missing)}.")
 
 
 def _states(ports: Sequence[Port], options: Sequence[int]) -> set[int]:

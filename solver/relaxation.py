@@ -28,6 +28,7 @@ class Relaxation:
     def __init__(self, matrix: Matrix) -> None:
         self.matrix, self.constraints = matrix, list(matrix.surcharges)
         self.large = _lp(matrix, np.arange(matrix.overshoot), ())
+        self.large.setOptionValue("presolve", "off")
         self.used = np.arange(len(matrix.costs)) >= matrix.overshoot
         # The best bound, and the prices and reduced costs that prove it.
         self.bound, self.prices, self.reduced_costs = -np.inf, np.zeros(len(self.constraints)), np.zeros(0)

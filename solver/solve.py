@@ -21,6 +21,8 @@ log = logging.getLogger("solver")
 # Of branching, in an ILP that need prove nothing.
 MOST_NODES = 200
 FEW_COLUMNS = 2500
+# Where the gap is over the first, the relaxation is solved only to within the second.
+FAR, ROUGH = 0.1, 0.02
 # The rest of the time is left for making an answer of the fractions.
 RELAXING_SHARE = 0.9
 
@@ -45,6 +47,7 @@ class Solver:
         # The relaxation holds every answer up to this cost, and this many of the rows.
         self._relaxation: Relaxation | None = None
         self._covered, self._rows_known = math.inf, 0
+        self._rounded = False
 
     def solve(
         self,
@@ -58,11 +61,14 @@ class Solver:
         self._deadline, self._rival = time.monotonic() + time_limit, rival
         self.problem = replace(self.problem, capacities=[*self.problem.capacities, *more])
         self.rows += map(self.arrays.row, more)
-        self.best, self.score = None, Score(math.inf, math.inf)
+        self.best, self.score, self._rounded = None, Score(math.inf, math.inf), False
         if start is None:
             self._find_start()
         else:
             self._offer(start)
+        if self._goes_on and start is None and self._is_far:
+            # A larger relaxation would round no better, so first try what this one prices as nearly as good.
+            self._close_gap(largest_ilp)
         if self._goes_on and self._round(self._worth_finding) and self._goes_on and largest_ilp:
             self._close_gap(largest_ilp)
         return self._solution()
@@ -83,6 +89,11 @@ class Solver:
     def _is_settled(self) -> bool:
         is_near = self._worth_finding < math.inf and relative_gap(self._worth_finding, self.bound) <= self.gap
         return is_near or self.hopeless <= self.bound
+
+    @property
+    def _is_far(self) -> bool:
+        """Whether there is no answer, or one that fits though the relaxation has been solved and stays far below it."""
+        return self.best is None or (self._rounded and self._fits and relative_gap(self.score.cost, self.bound) > FAR)
 
     @property
     def _goes_on(self) -> bool:
@@ -129,11 +140,12 @@ class Solver:
             self._relaxation = Relaxation(self._matrix(self._scope(cost_limit)))
         matrix = self._relaxation.matrix
         more, self._rows_known = matrix.capacities(self.rows[self._rows_known :], self._unit), len(self.rows)
+        gap = ROUGH if self._is_far else self.gap / 4
         seconds, enough = (
             RELAXING_SHARE * self._seconds_left,
             min(self._worth_finding * (1 - self.gap / 4), self.hopeless),
         )
-        values, bound = self._relaxation.solve(more, self._known_items, seconds, self.gap / 4, enough)
+        values, bound = self._relaxation.solve(more, self._known_items, seconds, gap, enough)
         self.bound = max(self.bound, min(bound, self._covered))
         log.debug("LP of %d columns in %.2f s: bound %g", len(matrix.costs), time.process_time() - began, bound)
         if values is None or (self._worth_finding < math.inf and bound > cost_limit + 1e-6 * abs(cost_limit)):
@@ -142,28 +154,38 @@ class Solver:
             self._offer(self.arrays.selection_of(matrix.rounded(values)))
         elif not self._is_settled:
             self._branch(self._near(self._relaxation, values), self.gap / 4, not self._fits, MOST_NODES)
+            self._rounded = True
         return bound > -math.inf
 
     def _near(self, relaxation: Relaxation, values: np.ndarray) -> Scope:
-        """What the relaxation ever used or, if that is much, what it ended with; the best answer; and free arcs."""
+        """The best answer, free arcs, and what the relaxation ever used or, if that is much, what it ended with."""
         matrix, arrays = relaxation.matrix, self.arrays
-        items = [matrix.support(relaxation.used if relaxation.used.sum() <= FEW_COLUMNS else values)]
-        items.append(matrix.items[(matrix.items >= arrays.option_count) & (arrays.costs[matrix.items] == 0)])
-        return arrays.using(np.concatenate([*items, self._known_items]))
+        arcs, used = np.arange(arrays.option_count, len(arrays.costs)), matrix.support(relaxation.used)
+        if self._is_far:
+            # The arcs between fractions may not join whole options at all.
+            return arrays.using(np.concatenate([used, arcs, self._known_items]))
+        items = used if relaxation.used.sum() <= FEW_COLUMNS else matrix.support(values)
+        return arrays.using(np.concatenate([items, arcs[arrays.costs[arcs] == 0], self._known_items]))
 
     def _close_gap(self, largest_ilp: float) -> None:
         """Ever more of what the relaxation prices as nearly as good, until that is all which could matter."""
         assert self._relaxation is not None
-        floor, tried = self.bound, 0
-        for share in (1 / 64, 1 / 16, 1 / 4, 1) if self._worth_finding < math.inf else (1,):
+        floor, tried = self._relaxation.bound / self._relaxation.matrix.scale, 0
+        for share in (1 / 64, 1 / 16, 1 / 4, 1 / 2, 1) if self._worth_finding < math.inf else (1,):
             limit = floor + share * (self._worth_finding * (1 - self.gap * 0.99) - floor)
             scope = self._relaxation.within(limit)
+            scope = self._with_best(scope) if self._fits else scope
             if scope.size > largest_ilp or not self._goes_on:
                 return
             if share == 1 or scope.size > 1.5 * tried:
                 tried = scope.size
                 bound = self._branch(scope, self.gap * 0.99, False, None if largest_ilp == math.inf else MOST_NODES)
                 self.bound = max(self.bound, min(bound, limit, self._covered))
+
+    def _with_best(self, scope: Scope) -> Scope:
+        """The best answer is a start for the ILP, and its parts may combine with those of the scope."""
+        known = self.arrays.using(self._known_items)
+        return Scope(np.union1d(scope.options, known.options), np.union1d(scope.flows, known.flows))
 
     def _branch(self, scope: Scope, gap: float, may_overshoot: bool, nodes: int | None = None) -> float:
         """Returns a bound on the answers within the scope."""

@@ -1,13 +1,18 @@
 import itertools
 import math
+import os
 import random
+import signal
+import threading
+from dataclasses import replace
 
 import highspy
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from solver import Capacity, Network, NoSelectionError, Port, Problem, Selection, evaluate, solve
+from solver import Capacity, Network, NoSelectionError, Port, Problem, Selection, Solver, evaluate, solve, usage
+from solver.highs import run
 
 
 def random_problem(seed, limited, unit=1.0):
@@ -107,3 +112,57 @@ def test_it_solves_after_other_code_ran_highs_with_more_threads():
     other.setOptionValue("threads", 2)
     other.minimize(other.addVariable())
     assert solve(Problem([[3, 1]])).score.cost == 1
+
+
+@settings(max_examples=60)
+@given(seed=st.integers(0, 10**6))
+def test_capacities_added_later_give_the_same_optimum(seed):
+    problem = random_problem(seed, limited=True)
+    solver = Solver(replace(problem, capacities=()))
+    solution = solver.solve()
+    for capacity in problem.capacities:
+        solution = solver.solve([capacity], solution.selection)
+    best = brute_force(problem)
+    assert solution.score.cost == best if best < math.inf else solution.status == "infeasible"
+
+
+@settings(max_examples=60)
+@given(seed=st.integers(0, 10**6))
+def test_surcharges_are_weighed_exactly(seed):
+    plain = random_problem(seed, limited=True)
+    problem = replace(
+        plain, capacities=(), surcharges=[[replace(row, limit=row.limit / 2) for row in plain.capacities]]
+    )
+    subsets = [frozenset(subset) for size in range(5) for subset in itertools.combinations(range(4), size)]
+    selections = (
+        Selection(options, routes)
+        for options in itertools.product(*(range(len(costs)) for costs in problem.choices))
+        for routes in itertools.product(*([s for s in subsets if joins(net, options, s)] for net in problem.networks))
+    )
+
+    def cost(selection):
+        arcs = sum(net.costs[arc] for net, arcs in zip(problem.networks, selection.arcs, strict=True) for arc in arcs)
+        excess = max(0, *(usage(row, selection) - row.limit for row in problem.surcharges[0]))
+        return sum(costs[o] for costs, o in zip(problem.choices, selection.options, strict=True)) + arcs + excess
+
+    solution = solve(problem)
+    assert (solution.status, solution.score.cost) == ("optimal", pytest.approx(min(map(cost, selections))))
+
+
+def test_ctrl_c_stops_highs():
+    """Splitting sums evenly is a problem that branching takes hours over."""
+    rng = random.Random(0)
+    highs = highspy.Highs()
+    highs.silent()
+    taken = highs.addBinaries(60)
+    for _ in range(7):
+        sizes = [rng.randrange(100) for _ in taken]
+        highs.addConstr(highs.qsum(size * x for size, x in zip(sizes, taken, strict=True)) == sum(sizes) // 2)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run(highs, 60)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert 0 < highs.getRunTime() < 60
