@@ -20,6 +20,7 @@ from typing import NamedTuple
 LENGTH = 8192
 # The shapes that Meta published: width, the MLP's width, layers and heads.
 LLAMAS = {"8B": (4096, 14_336, 32, 32), "70B": (8192, 28_672, 80, 64), "405B": (16_384, 53_248, 126, 128)}
+UNREPEATED = "benchmarks.unrepeated:unrepeated"
 
 
 class Job(NamedTuple):
@@ -39,7 +40,9 @@ JOBS = {
     # The limit binds in neither, so that the two differ in depth alone.
     "12-layers": Job("8B", "8,8", 16, "--memory 200GiB", layers=12),
     "120-layers": Job("8B", "8,8", 16, "--memory 200GiB", layers=120),
-    "unrepeated": Job("benchmarks.unrepeated:unrepeated", "8,8", 65_536, "--gap 0.01"),
+    "unrepeated": Job(UNREPEATED, "2,4", 65_536, "--gap 0.01 --memory 200GiB"),
+    # Here the network between nodes is the bottleneck, which takes several relaxations to price.
+    "unrepeated-8x8": Job(UNREPEATED, "8,8", 65_536, "--gap 0.01"),
 }
 # The columns of the report, and the phases that each adds up. The rest is Python's start, imports and the model.
 COLUMNS = {

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import tempfile
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +21,7 @@ from autoplan.models import load_job
 from autoplan.options import Options
 from autoplan.plan import Mesh
 from autoplan.search.arrangements import divisors
-from autoplan.search.meshes import best_arrangement
+from autoplan.search.meshes import best_arrangement, needs_arranging
 from autoplan.search.planner import Planner
 from autoplan.search.recipes import RECIPES
 from cost_models import load_cluster, with_overrides
@@ -92,27 +92,34 @@ def trace(job: Job) -> Planner:
     return planner_for(loaded.model, (job.devices,), loaded.args, loaded.kwargs, options)
 
 
-def plan_on(traced: Planner, mesh: tuple[int, ...], any_shape: bool = False, **options: Any) -> Plan:
+def planner_on(traced: Planner, mesh: tuple[int, ...], **options: Any) -> Planner:
     target = replace(traced.target, mesh=Mesh.of(mesh))
-    planner = replace(traced, target=target, options=traced.options.model_copy(update=options))
-    return best_arrangement(planner, any_shape)[0] if "microbatches" in options else planner.search()
+    return replace(traced, target=target, options=traced.options.model_copy(update=options))
 
 
-def recipe_plans(traced: Planner, devices: int) -> Iterator[Plan]:
-    """Each recipe that fits, on each mesh that an expert would try. It recomputes only what it must."""
-    node = min(traced.target.cluster.devices_per_node, devices)
-    for name, recipe in RECIPES.items():
-        inner = divisors(node)[1:] if recipe.tensor_parallel else dict.fromkeys([node, devices])
-        for mesh in ((devices // size, size) if size < devices else (size,) for size in inner):
-            if not recipe.applies_to(mesh):
+def search(planner: Planner) -> Plan:
+    return best_arrangement(planner)[0] if needs_arranging(planner.options) else planner.search()
+
+
+def best_recipe(traced: Planner, devices: int) -> Plan:
+    """Of each recipe on each mesh that an expert would try. Each recomputes only what it must."""
+    node, plans = min(traced.target.cluster.devices_per_node, devices), list[Plan]()
+    for inner in dict.fromkeys([node, devices, *divisors(node)[1:]]):
+        mesh = (devices // inner, inner) if inner < devices else (devices,)
+        for name, recipe in sorted(RECIPES.items(), key=lambda item: (item[1].tensor_parallel, -item[1].zero_stage)):
+            planner = planner_on(traced, mesh, strategy=name)
+            is_usual = inner <= node if recipe.tensor_parallel else inner >= node
+            to_beat = min((plan.estimate.step_time_s for plan in plans), default=math.inf)
+            if not (is_usual and recipe.applies_to(mesh) and planner.could_fit() and planner.could_beat(to_beat)):
                 continue
-            plain = None
             with suppress(DoesNotFitError):
-                yield (plain := plan_on(traced, mesh, strategy=name))
-            # Microbatches pay only where memory is short.
-            if plain is None or plain.estimate.time_s["recompute"]:
-                with suppress(DoesNotFitError, InputError):
-                    yield plan_on(traced, mesh, strategy=name, microbatches="auto")
+                plans.append(planner.search())
+                # Microbatches pay only where memory is short.
+                if not plans[-1].estimate.time_s["recompute"]:
+                    continue
+            with suppress(DoesNotFitError, InputError):
+                plans.append(search(planner_on(traced, mesh, strategy=name, microbatches="auto")))
+    return min(plans, key=lambda plan: plan.estimate.step_time_s)
 
 
 def microbatches(plan: Plan) -> int:
@@ -128,10 +135,10 @@ def run(name: str) -> bool:
     """Prints a row of the table, and returns whether the search held its own."""
     job = JOBS[name]
     traced = trace(job)
-    found = plan_on(traced, (job.devices,), any_shape=True, microbatches="auto")
-    rival = min(recipe_plans(traced, job.devices), key=lambda plan: plan.estimate.step_time_s)
+    found, _ = best_arrangement(planner_on(traced, (job.devices,), microbatches="auto"), any_shape=True)
+    rival = best_recipe(traced, job.devices)
     cut = {"microbatches": microbatches(rival)} if rival.pipeline else {}
-    rushed = plan_on(traced, rival.mesh.shape, time_limit=NO_TIME, **cut)
+    rushed = search(planner_on(traced, rival.mesh.shape, time_limit=NO_TIME, **cut))
     speedup, rushed_speedup = (rival.estimate.step_time_s / plan.estimate.step_time_s for plan in (found, rushed))
     saved = {cause: time - found.estimate.time_s.get(cause, 0) for cause, time in rival.estimate.time_s.items()}
     causes = ", ".join(

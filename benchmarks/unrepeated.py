@@ -41,8 +41,8 @@ class Unrepeated(nn.Module):
         return F.cross_entropy(self.head(self.blocks(x)), labels)
 
 
-def unrepeated(batch: int = 65536, blocks: int = 176) -> tuple[nn.Module, tuple[Any, ...]]:
-    """With 176 blocks, its graph has over 5,000 nodes."""
+def unrepeated(batch: int = 65536, blocks: int = 186) -> tuple[nn.Module, tuple[Any, ...]]:
+    """With 186 blocks, its graph has over 5,000 nodes."""
     with torch.device("meta"):
         model = Unrepeated(blocks).bfloat16()
     return model, (

@@ -31,7 +31,7 @@ log = logging.getLogger("autoplan")
 SMALL_RELAXATION = 40_000
 LARGEST_RELAXATION = 2_000_000
 LARGEST_PROOF = 3_000
-LARGE_SWEEP = 100_000
+MANY_FLOWS = 1500
 # Seconds allowed past the time limit to reach a plan that fits: a late plan is better than none.
 GRACE = 10.0
 # If solving the axes in turn ends this far over the limit, they are not tried together.
@@ -123,8 +123,8 @@ class _Search:
         if self.best.cost == math.inf:
             if is_small:
                 self._sweep([self.axes])
-            elif self._size(self.axes[-1:]) > LARGE_SWEEP and size <= self._largest:
-                # Such a start would take as long as the optimum.
+            elif len(self.axes) == 2 and len(self.space.flows) > MANY_FLOWS and size <= self._largest:
+                # Here a start would take as long as the optimum.
                 self._sweep([self.axes], self.limits.deadline - time.monotonic())
             else:
                 self._sweep(singly)
@@ -137,7 +137,7 @@ class _Search:
         else:
             self._descend(singly)
             pairs = list(itertools.combinations(self.axes, 2)) if len(self.axes) > 2 else []
-            self._descend([pair for pair in pairs if self._size(pair) <= self._largest / 8], sweeps=1)
+            self._descend([pair for pair in pairs if self._size(pair) <= self._largest / 20], sweeps=1)
             self._vary_layers()
             reason = "the size of the ILP: the mesh axes were solved in turn"
         return "" if self.is_settled else "the time limit" if self.is_late else reason
@@ -149,8 +149,9 @@ class _Search:
     def _sweep(self, groups: Sequence[Sequence[int]], seconds: float = math.inf) -> None:
         """It ignores memory and, unless it is vast, the clock, so that every axis gets its share of the work."""
         for free in groups:
+            is_small = self._size(free) <= SMALL_RELAXATION
             # A recipe should look as it is known, not merely cost about the same.
-            gap = 0.0 if self.space.narrowing and self.space.is_folded else self.limits.gap / 2
+            gap = 0.0 if self.space.narrowing and is_small else self.limits.gap / 2
             part = self._formulation(free)
             with progress.phase("solving"):
                 enough = self.wanted if len(groups) == 1 else math.inf

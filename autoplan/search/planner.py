@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 import time
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import solver
 from autoplan import progress
-from autoplan.errors import DoesNotFitError, InputError
+from autoplan.errors import DoesNotFitError
 from autoplan.graph import Graph, Node
 from autoplan.layout_text import format_layout
 from autoplan.options import Options
@@ -82,10 +81,9 @@ class Planner:
         Each is searched just as if it had been asked for, until its bound rules it out.
         """
         space, machine = self.space(), self.machine()
-        margin = FUSED_MARGIN if machine.fused else HIDDEN_MARGIN if self._lookaheads[0] else -1e-9
         for name, recipe in RECIPES.items():
             to_beat = plan.estimate.step_time_s if plan.fits else math.inf
-            wanted = max(to_beat, plan.solver.objective_s) * (1 + margin)
+            wanted = max(to_beat, plan.solver.objective_s) * (1 + self._margin)
             if searched.bound >= wanted or not recipe.applies_to(machine.mesh):
                 continue
             with progress.phase("trying recipes"):
@@ -94,7 +92,9 @@ class Planner:
             if found is not None and self._step_time(sharding := found.best.finished(limits.memory)) < to_beat:
                 bound = searched.bound if searched.bound <= found.best.cost else least_compute(space)
                 why = searched.cut_short or f"the {name} recipe, which beat the ILP's optimum"
-                plan = self.plan_of(sharding, self._report(space, replace(found, bound=bound, cut_short=why)))
+                plan = self.plan_of(
+                    sharding, self._report(space, replace(searched, best=found.best, bound=bound, cut_short=why))
+                )
         return plan
 
     @progress.phase("estimating")
@@ -105,6 +105,16 @@ class Planner:
     def could_fit(self) -> bool:
         """False if weights, gradients and optimizer state alone are too much."""
         return least_state(self.space()) <= (self.limit or math.inf)
+
+    def could_beat(self, seconds: float) -> bool:
+        """False if a bound that ignores memory shows that no plan takes less."""
+        space, wanted = self.space(), seconds * (1 + self._margin)
+        limits = Limits(math.inf, math.inf, self.options.gap)
+        return least_compute(space) < wanted and optimize(space, limits, self._lookaheads[0], wanted).bound < wanted
+
+    @property
+    def _margin(self) -> float:
+        return FUSED_MARGIN if self.machine().fused else HIDDEN_MARGIN if self._lookaheads[0] else -1e-9
 
     @property
     def _lookaheads(self) -> list[int]:
@@ -146,35 +156,6 @@ class Planner:
             reductions=["repeated blocks share one strategy"] * space.is_folded,
         )
 
-    def adopt(self, plan: Plan) -> Plan:
-        """A saved plan, checked and costed again. Raises InputError, with the reason, if it does not apply."""
-        if plan.mesh.shape != self.target.mesh.shape:
-            raise InputError(f"it is for a mesh of {plan.mesh.shape}, not {self.target.mesh.shape}")
-        for name in ("strategy", "recompute"):
-            if getattr(self.options, name) not in ("auto", made := getattr(plan.settings, name)):
-                raise InputError(f"it was made with {name}={made!r}")
-        if plan.program.fingerprint != self.graph.fingerprint:
-            raise InputError("it is for other input shapes, another mode, or another version of the model")
-        sharding = saved.decode(self.graph, plan.program, plan.mesh.shape)
-        saved.check(self.space(fold=False), sharding)
-        adopted = self.plan_of(sharding, plan.solver)
-        if adopted.parameters != plan.parameters:
-            raise InputError("its parameters' layouts were edited")
-        if not adopted.fits:
-            raise InputError(f"it needs {format_bytes(adopted.estimate.peak_memory_bytes)}, more than the limit")
-        if (adopted.cluster, adopted.settings) == (plan.cluster, plan.settings):
-            return adopted
-        # The proof was for other costs.
-        unproven = plan.solver.model_copy(
-            update={
-                "status": "feasible",
-                "gap": 1.0,
-                "bound_s": 0.0,
-                "stopped_by": "reuse of a plan made for other costs",
-            }
-        )
-        return adopted.model_copy(update={"solver": unproven})
-
     def machine(self) -> Machine:
         name, shape = self.options.optimizer, self.target.mesh.shape
         optimizer = _OPTIMIZERS[name] if isinstance(name, str) else Optimizer(bytes_per_element=name)
@@ -185,14 +166,8 @@ class Planner:
         strategy = strategy or self.options.strategy
         fold &= self.options.gap > 0 or len(self.graph.nodes) > LARGEST_UNFOLDED
         with progress.phase("listing strategies"):
-            if fold not in self._spaces:
-                demands = replace(self.settled, recompute=self.options.recompute)
-                self._spaces[fold] = Space(self.analysis, self.machine(), demands, fold)
-            return self._spaces[fold] if strategy == "auto" else follow_recipe(strategy, self._spaces[fold])
-
-    @cached_property
-    def _spaces(self) -> dict[bool, Space]:
-        return {}
+            space = self.analysis.space(self.machine(), replace(self.settled, recompute=self.options.recompute), fold)
+            return space if strategy == "auto" else follow_recipe(strategy, space)
 
     @progress.phase("estimating")
     def plan_of(self, sharding: Sharding, report: SolverReport) -> Plan:

@@ -87,6 +87,13 @@ class Analysis:
             if known[node.signature] is None and node.kind == "op":
                 self.without_rule.append(node)
         self.dimensions = Dimensions(graph, self.rules)
+        self._latest: tuple[object, Space] | None = None
+
+    def space(self, machine: Machine, demands: Demands, fold: bool) -> Space:
+        """The searches for a plan and for its recipes follow each other, and share one."""
+        if self._latest is None or self._latest[0] != (machine, demands, fold):
+            self._latest = (machine, demands, fold), Space(self, machine, demands, fold)
+        return self._latest[1]
 
     @cached_property
     def runs(self) -> list[Run]:
