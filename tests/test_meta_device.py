@@ -36,8 +36,8 @@ def assert_equal_tensors(model, expected):
     torch.testing.assert_close(wholes, dict([*expected.named_parameters(), *expected.named_buffers()]), rtol=0, atol=0)
 
 
-def tied_llama():
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+def tied_llama(layers=1):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": layers, "num_attention_heads": 2}
     return transformers.LlamaForCausalLM(
         transformers.LlamaConfig(vocab_size=51, tie_word_embeddings=True, pad_token_id=3, **sizes)
     )
@@ -140,6 +140,19 @@ def test_ranks_seeded_differently_end_with_the_first_ranks_weights_and_their_own
     assert torch.equal(before, torch.get_rng_state()) == (dist.get_rank() == 1)
     seed(0)
     assert_equal_tensors(model, FromNumpy(6, 6))
+
+
+@pytest.mark.parametrize("real_rank", [0, 1])
+@ranks(2)
+def test_the_first_rank_decides_when_only_some_ranks_built_real_weights(real_rank, mesh):
+    torch.manual_seed(1)
+    real = tied_llama()
+    expected = built(tied_llama) if real_rank else copy.deepcopy(real)
+    model = real if dist.get_rank() == real_rank else built(tied_llama, "meta")
+    with pytest.raises(autoplan.InputError, match="Some ranks were given `weights`"):
+        autoplan.parallelize(model, mesh, weights="model.safetensors" if dist.get_rank() else None)
+    torch.manual_seed(7)
+    assert_equal_tensors(autoplan.parallelize(model, mesh), expected)
 
 
 @ranks(2)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,13 +15,11 @@ from autoplan.errors import RunError
 from autoplan.layout import Layout
 from autoplan.ops.norms import wide_dtype
 from autoplan.runtime.control import Control
+from autoplan.runtime.host_memory import release
 from autoplan.runtime.optimizers import adopt, mesh_of, note_replacement
 from autoplan.runtime.rank import Rank
 from autoplan.runtime.updates import watch_updates
 from autoplan.torch_private import copy_gradient_hooks, local_tensor, take_layout
-
-# From a parameter's name and its whole value, or its gradient's, to a DTensor.
-Place = Callable[[str, torch.Tensor], DTensor]
 
 
 class Stored:
@@ -47,22 +45,16 @@ class Stored:
                         local_tensor(tensor).detach(), shape, self.layouts[name], layouts[name]
                     )
                     take_layout(tensor, self.rank.dtensor(piece, shape, layouts[name]))
+                    release(tensor.nbytes)
         return Stored(self.rank, layouts)
 
 
-def distribute_model(
-    model: nn.Module, rank: Rank, layouts: Mapping[str, Layout], widen: bool, place: Place | None = None
-) -> Stored:
-    """Every rank takes its pieces from the first rank's weights, and that rank's buffers.
-
-    `place` puts a whole tensor elsewhere than in its layout on the whole mesh, such as on some of the ranks only.
-    """
+def distribute_model(model: nn.Module, rank: Rank, layouts: Mapping[str, Layout], widen: bool) -> Stored:
+    """Every rank takes its pieces from the first rank's weights, and that rank's buffers."""
     state = read_state(model)
 
     def distributed(name: str, tensor: torch.Tensor) -> DTensor:
         dtype = wide_dtype(tensor.dtype) if widen and tensor.is_floating_point() else tensor.dtype
-        if place is not None:
-            return place(name, whole_of(tensor, rank).to(dtype))
         wanted = rank.mesh, rank.placements(layouts[name])
         if isinstance(tensor, DTensor) and (tensor.device_mesh, tensor.placements) == wanted:
             return rank.dtensor(local_tensor(tensor).detach().to(dtype), tuple(tensor.shape), layouts[name])
@@ -80,6 +72,7 @@ def distribute_model(
         replacements[id(old)] = new
         note_replacement(name, old)
         adopt(new, rank.mesh)
+        release(new.nbytes)
     replacements |= {id(buffer): _buffer_from_first_rank(buffer, rank) for buffer in state.buffers.values()}
     replace_tensors(state.tables, replacements)
     watch_updates(model)
@@ -88,7 +81,7 @@ def distribute_model(
 
 def whole_of(tensor: torch.Tensor, rank: Rank) -> torch.Tensor:
     """On every rank, all of a DTensor, or the first rank's plain tensor."""
-    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else from_first_rank(tensor, rank)
+    return tensor.full_tensor().detach() if isinstance(tensor, DTensor) else from_first_rank(tensor, rank)
 
 
 def control_of(model: nn.Module) -> Control | None:

@@ -40,7 +40,7 @@ def initializers(model: nn.Module) -> Iterator[Initializer]:
 
 def _reset(module: nn.Module, method: str) -> None:
     """What is written to a parametrized weight, as under weight norm, goes back to the tensors that it is made of."""
-    names = list(module.parametrizations.keys()) if parametrize.is_parametrized(module) else []  # type: ignore[operator]
+    names = list(getattr(module, "parametrizations", ())) if parametrize.is_parametrized(module) else []
     with parametrize.cached():
         getattr(module, method)()
         written = {name: getattr(module, name) for name in names}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -31,14 +31,18 @@ def materialized(
     Such parameters are DTensors in the provisional layout, and such buffers are whole.
     """
     state = read_state(model)
-    if weights is None and not any(x.is_meta for x in _tensors(state).values()):
+    mine = weights is not None, {name for name, x in _tensors(state).items() if x.is_meta}
+    loads, empty = zip(*control.on_every_rank(lambda: mine, lambda result: result)[1], strict=True)
+    if len(set(loads)) > 1:
+        raise InputError("Some ranks were given `weights` and others were not. Each reads its own pieces.")
+    if weights is None and not any(empty):
         yield
         return
     before = Snapshot(state.tables)
     try:
         saved = {} if weights is None else control.on_every_rank(lambda: saved_tensors(model, weights))[0]
         with torch.inference_mode(False), torch.no_grad():
-            made, _ = control.on_every_rank(lambda: _materialize(model, state, rank, saved))
+            made, _ = control.on_every_rank(lambda: _materialize(model, state, rank, saved, empty))
         yield
     except BaseException:
         before.restore()
@@ -49,15 +53,15 @@ def materialized(
 
 
 def _materialize(
-    model: nn.Module, state: ModuleState, rank: Rank, saved: Mapping[str, SavedTensor]
+    model: nn.Module, state: ModuleState, rank: Rank, saved: Mapping[str, SavedTensor], empty: Sequence[set[str]]
 ) -> dict[str, Tensor]:
-    """Returns the parameters that the model ends with."""
+    """`empty` names each rank's tensors on the meta device. Returns the parameters that the model ends with."""
     pager, olds = Pager(rank), _tensors(state)
     stand_ins: dict[str, StandIn] = {}
     for name, old in olds.items():
         shape = tuple(old.shape)
-        if name in saved or not old.is_meta:
-            page = Page(shape, old.dtype, None, saved[name].read if name in saved else old.detach)
+        if name in saved or name not in empty[0]:
+            page = Page(shape, old.dtype, None, saved[name].read if name in saved else partial(_first_ranks, old, rank))
         else:
             page = Page(shape, old.dtype, rank.provisional_layout(shape) if name in state.parameters else rank.whole)
         stand_ins[name] = _stand_in(pager, page, old)
@@ -67,9 +71,9 @@ def _materialize(
 
     # An initializer may also assign new tensors.
     after = read_state(model)
-    names = {id(x): name for name, x in stand_ins.items()}
+    given = set(map(id, stand_ins.values()))
     kept = [x for x in _tensors(after).values() if isinstance(x, StandIn)]
-    finals = {id(x): _like(x, x.clone()) for x in kept if id(x) not in names}
+    finals = {id(x): _like(x, x.clone()) for x in kept if id(x) not in given}
     pager.keep_only([])
     unset = [name for name, x in _tensors(after).items() if _is_unset(finals.get(id(x), x))]
     if unset:
@@ -78,9 +82,11 @@ def _materialize(
             "in a `reset_parameters` method of their module, or build them on a real device, or load them with "
             "`weights=`."
         )
-    for x in kept:
-        if name := names.get(id(x)):
-            finals[id(x)] = _final(x, olds[name], saved.get(name), rank)
+    needed = set(saved).union(*empty)
+    finals |= {id(x): olds[name] for name, x in stand_ins.items() if name not in needed}
+    # Files come last: a rank that fails to read one must leave no other waiting in a collective.
+    for name in sorted(filter(needed.__contains__, stand_ins), key=saved.__contains__):
+        finals[id(stand_ins[name])] = _final(stand_ins[name], olds[name], saved.get(name), rank)
     replace_tensors(after.tables, finals)
     return read_state(model).parameters
 
@@ -91,6 +97,10 @@ def _tensors(state: ModuleState) -> dict[str, Tensor]:
 
 def _like(original: Tensor, values: Tensor) -> Tensor:
     return nn.Parameter(values, original.requires_grad) if isinstance(original, nn.Parameter) else values
+
+
+def _first_ranks(old: Tensor, rank: Rank) -> Tensor:
+    return from_first_rank(torch.empty_like(old, device=rank.device) if old.is_meta else old, rank)
 
 
 def _stand_in(pager: Pager, page: Page, old: Tensor) -> StandIn:
@@ -109,10 +119,10 @@ def _is_unset(tensor: Tensor) -> bool:
 
 def _final(stand_in: StandIn, old: Tensor, saved: SavedTensor | None, rank: Rank) -> Tensor:
     page = stand_in.page
-    if saved is None and not old.is_meta:
-        return old
     layout = rank.provisional_layout(page.shape) if isinstance(old, nn.Parameter) else rank.whole
-    if page.piece is None:
+    if saved is None and page.source is not None:
+        page.piece = rank.piece(page.source(), layout)
+    elif page.piece is None:
         page.piece = rank.piece(torch.empty((), dtype=old.dtype, device=rank.device).expand(page.shape), layout)
     values = page.piece.contiguous()
     if isinstance(old, nn.Parameter):

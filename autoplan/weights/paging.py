@@ -6,6 +6,7 @@ the same ops on whole tensors, so slices, fan-in and `orthogonal_` mean what the
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from autoplan.layout import Layout
+from autoplan.runtime.host_memory import release
 from autoplan.runtime.parameters import from_first_rank
 from autoplan.runtime.rank import Rank
 from autoplan.torch_private import no_torch_function, pytree, schema, wrapper_tensor
@@ -53,6 +55,7 @@ class Pager:
         for page in self.resident:
             if page not in pages:
                 self._put_away(page)
+                release(math.prod(page.shape) * page.dtype.itemsize)
         self.resident = pages
 
     def fetch(self, page: Page, will_overwrite: bool) -> None:
@@ -137,7 +140,7 @@ class StandIn(Tensor):
             raise ValueError(f"`.data` of shape {list(self.shape)} is given one of shape {list(new.shape)}")
         self.detach().copy_(new)
 
-    data = property(Tensor.detach, _assign)  # type: ignore[assignment]
+    data = property(Tensor.detach, _assign)
 
 
 def _stand_ins(tree: Any) -> list[StandIn]:
