@@ -20,7 +20,6 @@ def compare_with_recipes(planner: Planner) -> dict[str, Plan]:
             unlimited = replace(planner, options=options.model_copy(update={"memory": NO_LIMIT})).search_nearest()
             settings = unlimited.settings.model_copy(update={"memory_bytes": planner.limit})
             plans[name] = unlimited.model_copy(update={"settings": settings})
-            limited = replace(planner, options=options)
-            if not plans[name].fits and limited.could_fit() and (squeezed := limited.search_nearest()).fits:
-                plans[name] = squeezed
+            if not plans[name].fits:
+                plans[name] = replace(planner, options=options).search_or_none() or plans[name]
     return plans

@@ -112,13 +112,11 @@ def best_recipe(traced: Planner, devices: int) -> Plan:
             to_beat = min((plan.estimate.step_time_s for plan in plans), default=math.inf)
             if not (is_usual and recipe.applies_to(mesh) and planner.could_fit() and planner.could_beat(to_beat)):
                 continue
-            with suppress(DoesNotFitError):
-                plans.append(planner.search())
-                # Microbatches pay only where memory is short.
-                if not plans[-1].estimate.time_s["recompute"]:
-                    continue
-            with suppress(DoesNotFitError, InputError):
-                plans.append(search(planner_on(traced, mesh, strategy=name, microbatches="auto")))
+            plans += [plain] if (plain := planner.search_or_none()) else []
+            # Microbatches pay only where memory is short.
+            if plain is None or plain.estimate.time_s["recompute"]:
+                with suppress(DoesNotFitError, InputError):
+                    plans.append(search(planner_on(traced, mesh, strategy=name, microbatches="auto")))
     return min(plans, key=lambda plan: plan.estimate.step_time_s)
 
 

@@ -63,17 +63,29 @@ class Planner:
             raise DoesNotFitError(self._explain_shortfall(plan), plan.estimate.peak_memory_bytes)
         return plan
 
+    @progress.phase("searching")
     def search_nearest(self) -> Plan:
         """The best plan that fits or, if there is none, the smallest."""
-        with progress.phase("searching"):
-            effort = max(self.options.time_limit / Options().time_limit, 1.0)
-            deadline = time.monotonic() + self.options.time_limit
-            limits, space = Limits(self.limit or math.inf, deadline, self.options.gap, effort), self.space()
-            outcome = self._fitting(space, limits) or self._smallest(space, limits)
-            plan = self.plan_of(outcome.best.finished(limits.memory), self._report(space, outcome))
-            if self.options.strategy != "auto" or outcome.best.overshoot(limits.memory) > HOPELESS * limits.memory:
-                return plan
-            return self._or_a_recipe(plan, outcome, limits._replace(deadline=math.inf))
+        limits, space = self._limits(), self.space()
+        return self._finish(self._fitting(space, limits) or self._smallest(space, limits), limits)
+
+    @progress.phase("searching")
+    def search_or_none(self) -> Plan | None:
+        """Quicker than a refusal, as it does not look for the smallest plan."""
+        limits = self._limits()
+        outcome = self._fitting(self.space(), limits)
+        return outcome and self._finish(outcome, limits)
+
+    def _limits(self) -> Limits:
+        seconds = self.options.time_limit
+        effort = max(seconds / Options().time_limit, 1.0)
+        return Limits(self.limit or math.inf, time.monotonic() + seconds, self.options.gap, effort)
+
+    def _finish(self, outcome: Outcome, limits: Limits) -> Plan:
+        plan = self.plan_of(outcome.best.finished(limits.memory), self._report(outcome))
+        if self.options.strategy != "auto" or outcome.best.overshoot(limits.memory) > HOPELESS * limits.memory:
+            return plan
+        return self._or_a_recipe(plan, outcome, limits._replace(deadline=math.inf))
 
     def _or_a_recipe(self, plan: Plan, searched: Outcome, limits: Limits) -> Plan:
         """The ILP's overlap and memory are linear, and its time may have run out, so a recipe could be faster.
@@ -93,7 +105,7 @@ class Planner:
                 bound = searched.bound if searched.bound <= found.best.cost else least_compute(space)
                 why = searched.cut_short or f"the {name} recipe, which beat the ILP's optimum"
                 plan = self.plan_of(
-                    sharding, self._report(space, replace(searched, best=found.best, bound=bound, cut_short=why))
+                    sharding, self._report(replace(searched, best=found.best, bound=bound, cut_short=why))
                 )
         return plan
 
@@ -143,7 +155,7 @@ class Planner:
             smallest = optimize(space, limits._replace(deadline=time.monotonic() + GRACE), 0, start=smallest.alike)
         return replace(smallest, bound=least_compute(space), cut_short="the memory limit")
 
-    def _report(self, space: Space, outcome: Outcome) -> SolverReport:
+    def _report(self, outcome: Outcome) -> SolverReport:
         cost = outcome.best.cost
         gap = solver.relative_gap(cost, outcome.bound)
         is_proven = gap <= self.options.gap
@@ -153,7 +165,7 @@ class Planner:
             objective_s=cost,
             bound_s=min(outcome.bound, cost),
             stopped_by=None if is_proven else outcome.cut_short,
-            reductions=["repeated blocks share one strategy"] * space.is_folded,
+            reductions=["repeated blocks share one strategy"] * outcome.alike.space.is_folded,
         )
 
     def machine(self) -> Machine:
