@@ -51,7 +51,7 @@ def without_autocast() -> Any:
 @contextmanager
 def with_autograd() -> Iterator[None]:
     """Autograd is switched off inside a custom op, whatever the grad mode says."""
-    keys = (torch._C.DispatchKey.AutogradFunctionality, torch._C.DispatchKey.ADInplaceOrView)  # type: ignore[attr-defined]
+    keys = (torch._C.DispatchKey.AutogradFunctionality, torch._C.DispatchKey.ADInplaceOrView)
     with torch._C._SetExcludeDispatchKeyGuard(keys[0], False), torch._C._SetExcludeDispatchKeyGuard(keys[1], False):
         yield
 

@@ -18,5 +18,6 @@ def pack(tensors: Sequence[Tensor], parts: int) -> Tensor:
 
 def unpack(flat: Tensor, shapes: Sequence[Sequence[int]], parts: int) -> list[Tensor]:
     """Copies, so that each is freed at its own last use."""
-    columns = torch.split_with_sizes_copy(flat.view(parts, -1), [math.prod(shape) // parts for shape in shapes], 1)
+    widths = [math.prod(shape) // parts for shape in shapes]
+    columns = torch.ops.aten.split_with_sizes_copy.default(flat.view(parts, -1), widths, 1)
     return [column.view(shape) for column, shape in zip(columns, shapes, strict=True)]

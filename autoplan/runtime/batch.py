@@ -97,14 +97,13 @@ def receive(call: Call, rank: Rank, control: Control, options: Options) -> Batch
                 tensor, layouts[name] = rank.dtensor(tensor.contiguous(), tuple(shape), layout), layout
                 copied.update([name] * (not given[name].is_contiguous() or given[name].device != rank.device))
         elif isinstance(tensor, DTensor):
-            layout = _layout_of(name, tensor, rank, options)
-            if layout is None:
+            if (as_given := _layout_of(name, tensor, rank, options)) is None:
                 tensor = tensor.full_tensor()
                 copied.add(name)
-            elif layout == rank.whole:
+            elif as_given == rank.whole:
                 tensor = tensor.to_local()
             else:
-                layouts[name], shares[name] = layout, Shares(len(tensor), len(local_tensor(tensor)))
+                layouts[name], shares[name] = as_given, Shares(len(tensor), len(local_tensor(tensor)))
         tensors[name] = tensor
     originals = call.originals
     layouts = {name: layouts[first] for name, first in originals.items() if first in layouts}

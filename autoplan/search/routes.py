@@ -19,7 +19,8 @@ def connect(
     network = nx.DiGraph()
     network.add_nodes_from([*sources, *sinks])
     network.add_weighted_edges_from((*move, price(move)) for move in offered)
-    reached, tree = dict.fromkeys(sources), []
+    reached = dict.fromkeys(sources)
+    tree: list[Move] = []
     while missing := [sink for sink in sinks if sink not in reached]:
         prices, paths = nx.multi_source_dijkstra(network, reached)
         if any(sink not in prices for sink in missing):
