@@ -70,7 +70,8 @@ def run_whole(planner: Planner, plan: Plan, mesh: DeviceMesh) -> int:
     """How many gradients come out, each in the shape of its parameter's piece."""
     rank, sharding = Rank(mesh), saved.decode(planner.graph, plan.program, plan.mesh.shape)
     program = lower(planner.graph, planner.analysis.rules, sharding, rank.coordinate, rank.device)
-    pieces, kept = {}, []
+    pieces = {}
+    kept: list[torch.Tensor] = []
     with FakeTensorMode():
         for phase in (program.forward, program.backward):
             for node in phase.sources:
@@ -89,7 +90,8 @@ def run_in_stages(planner: Planner, plan: Plan, mesh: DeviceMesh) -> int:
     homes = Homes.of(plan)
     seat = Seat(mesh, homes.arrangement)
     program = lower_stages(planner.analysis, plan, seat, compile=False)
-    driver, rank, sources = Driver(program, seat), seat.rank, {}
+    driver, rank = Driver(program, seat), seat.rank
+    sources: dict[tuple[str, str], torch.Tensor] = {}
     with FakeTensorMode(), torch.no_grad():
         for node in planner.graph.of_kind("parameter", "buffer", "constant", "input", "tangent"):
             value = node.outputs[0]

@@ -29,6 +29,7 @@ def test_the_last_axis_lies_inside_a_node_or_is_made_of_nodes():
     assert [mesh.shape for mesh, _ in frames_of_count(7, 8, Options(pipeline="auto"))] == [(7,), (7,)]
 
 
+@pytest.mark.slow
 def test_no_shape_is_faster_than_the_one_that_is_found():
     model, args = wide(2048)
     found = autoplan.make_plan(model, 8, args, cluster=SLOW_NETWORK)
@@ -70,7 +71,7 @@ def test_what_cannot_be_searched_is_refused(count, options, error, message):
         autoplan.make_plan(regressor(), count, *pair_batches()[0], cluster="ideal", **options)
 
 
-@pytest.mark.parametrize("has_examples", [False, True])
+@pytest.mark.parametrize("has_examples", [False, pytest.param(True, marks=pytest.mark.slow)])
 @ranks(4)
 def test_with_no_mesh_the_model_trains_on_all_ranks_in_the_shape_that_is_found(mesh, has_examples):
     model, batches = decoder(layers=1), token_batches()

@@ -134,6 +134,15 @@ def test_auto_takes_microbatches_to_fit_and_stays_within_the_limit(mesh):
     assert autoplan.make_plan(model, (1,), *batch, microbatches="auto", cluster="cpu").pipeline is None
 
 
+def test_a_limit_that_only_the_smallest_microbatches_meet_is_met():
+    def plan(**options):
+        return autoplan.make_plan(regressor(layers=2), (1,), batch, cluster="cpu", **options)
+
+    batch = (torch.zeros(16, 512, 8), torch.zeros(16, 512, 8))
+    limit = plan(microbatches=16).estimate.peak_memory_bytes
+    assert plan(microbatches="auto", memory=limit).pipeline.microbatches >= 8
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -16,9 +16,11 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import autoplan
 from autoplan.benchmarking.live_bytes import track_step
+from autoplan.models import load_job
 from autoplan.pipeline.timetable import can_interleave, order, timetable
 from autoplan.plan import Stage
 from autoplan.verification import train
+from tests.architectures import ARCHITECTURES
 from tests.ranks import Net, parallel_twin, ranks
 from tests.stepping import (
     assert_held_alike,
@@ -42,7 +44,9 @@ def assert_weights_alike(twin, model, **tolerance):
         torch.testing.assert_close(parameter.full_tensor(), model.get_parameter(name), **tolerance)
 
 
-@pytest.mark.parametrize(("schedule", "microbatches"), [("1f1b", 4), ("interleaved", 4), ("gpipe", 1)])
+@pytest.mark.parametrize(
+    ("schedule", "microbatches"), [("1f1b", 4), ("interleaved", 4), pytest.param("gpipe", 1, marks=pytest.mark.slow)]
+)
 @ranks(2)
 def test_a_tied_model_trains_as_on_one_device_and_a_rank_holds_only_its_stages(mesh, schedule, microbatches):
     model, options = decoder("tiny-gpt2", layers=4), {"schedule": schedule.replace("gpipe", "1f1b")}
@@ -119,7 +123,7 @@ def test_data_tensor_and_pipeline_on_eight_ranks_then_resumed_without_a_pipeline
     assert_weights_alike(resumed, model)
 
 
-@pytest.mark.parametrize("norm", [2, math.inf])
+@pytest.mark.parametrize("norm", [2, pytest.param(math.inf, marks=pytest.mark.slow)])
 @ranks(2, 2)
 def test_stock_clipping_and_scaling_see_every_stage(mesh, norm):
     model, batches = decoder("tiny-gpt2"), token_batches()
@@ -216,7 +220,8 @@ def test_local_inputs_a_loss_option_and_mixed_precision(mesh):
         torch.testing.assert_close(twin(x[rows]).float(), model(x[rows]), rtol=0, atol=0.01)
 
 
-@pytest.mark.parametrize("schedule", ["1f1b", pytest.param("interleaved", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("schedule", ["1f1b", "interleaved"])
 @ranks(2, 2)
 def test_no_rank_holds_more_than_was_predicted(mesh, schedule):
     model, (args, kwargs) = decoder(layers=2, hidden=32, mlp_hidden=128), token_batches(rows=16, length=32)[0]
@@ -233,6 +238,49 @@ def test_no_rank_holds_more_than_was_predicted(mesh, schedule):
     held = min(track_step(step, twin, optimizer, (args, kwargs)).peak for _ in range(2))
     predicted = autoplan.get_plan(twin).pipeline.stages[mesh.get_coordinate()[0]].peak_memory_bytes
     assert 0.8 * predicted <= held <= predicted
+
+
+@pytest.mark.slow
+@ranks(2, 2)
+def test_a_hugging_face_model_from_the_meta_device_trains_generates_and_is_copied(mesh):
+    case = ARCHITECTURES["llama"]
+    batches = [case.batch(step) for step in range(2)]
+    with torch.device("meta"):
+        twin = case.build().train()
+    twin = autoplan.parallelize(twin, mesh, *batches[0], cluster="ideal", pipeline=0, microbatches=2, schedule="1f1b")
+    model, state = case.build().train(), [autoplan.full_state_dict(twin)]
+    dist.broadcast_object_list(state)
+    model.load_state_dict(state[0])
+    copied, expected = copy.deepcopy(twin), train(model, batches, stepped=True)
+    for each in (twin, copied):
+        assert_held_alike(each, train(each, batches, stepped=True), model, expected)
+    ids = batches[0][1]["input_ids"][:2, :4]
+    assert torch.equal(*(each.eval().generate(ids, max_new_tokens=3, do_sample=False) for each in (twin, model)))
+
+
+@pytest.mark.slow
+@ranks(2, 2)
+def test_experts_are_split_within_stages(mesh):
+    job = load_job("tiny-mixtral", 4, 8, weights=True)
+    assert_steps_alike(job.model, mesh, [(job.args, job.kwargs)] * 2, pipeline=0, microbatches=2, schedule="1f1b")
+
+
+@pytest.mark.slow
+@ranks(2)
+def test_compiled_stages_add_to_their_gradients(mesh):
+    assert_steps_alike(regressor(layers=2), mesh, pair_batches(), pipeline=0, microbatches=2, compile=True)
+
+
+@ranks(2)
+def test_a_parameter_frozen_later_on_its_own_stage_gets_no_gradient(mesh):
+    model, batches = regressor(layers=2), pair_batches()
+    twin = parallel_twin(model, mesh, *batches[0], pipeline=0, microbatches=2)
+    for each in (model, twin):
+        autoplan.step(each, *batches[0])
+        each.zero_grad()
+        each.net[0].requires_grad_(False)
+    expected = train(model, batches, stepped=True)
+    assert_held_alike(twin, train(twin, batches, stepped=True), model, expected)
 
 
 def test_the_order_that_is_costed_is_the_one_that_torch_runs():

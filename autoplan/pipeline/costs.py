@@ -152,7 +152,8 @@ class StepCosts:
         )
         reducing = during - Counter({"gathered weights": during["gathered weights"]})
         reducing["gradients"] += max(copies, default=0)
-        during.update(max((stage.working for stage in stages.values()), key=Counter.total))
+        working = max((stage.working for stage in stages.values()), key=Counter.total)
+        during.update(working)
         for index, count in self.in_flight(rank, {index: stage.kept for index, stage in stages.items()}).items():
             stage = stages[index]
             during["activations"] += max(count, 1) * stage.kept

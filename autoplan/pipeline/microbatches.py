@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from autoplan.errors import InputError
-from autoplan.graph import ANY_DEVICE, Graph, Node, Value, map_values
+from autoplan.graph import ANY_DEVICE, Graph, Kind, Node, Value, map_values
 from autoplan.layout import MAX, SUM, Placement, R, Split, local_shape
 from autoplan.overlap import HEAVY
 from autoplan.rules import Cut, Rule, Strategy, apply_roles
@@ -176,7 +176,7 @@ class _Divider:
             return
         placement = self.bound.get(value, R)
         self.yields[node.name] = Yield(node, placement)
-        kind = "lazy output" if node.kind == "lazy output" and self.parts == 1 else "output"
+        kind: Kind = "lazy output" if node.kind == "lazy output" and self.parts == 1 else "output"
         piece = self._piece(value, placement)
         self._add(replace(node, kind=kind, args=(piece,), label=node.name, leader=None), node)
 
@@ -283,7 +283,7 @@ class _Divider:
                 found = [Strategy(((SUM,),), ((SUM,),))]
             elif node.backward and node.op_name.startswith("aten.") and node.op_name.endswith("_backward"):
                 # Torch's derivatives are linear in the gradient, which comes first, whether or not they have a rule.
-                found = [Strategy(((SUM,), *[(R,)] * (len(node.inputs) - 1)), ((SUM,),) * len(node.outputs))]
+                found = [Strategy(((SUM,), *self._whole(node).inputs[1:]), ((SUM,),) * len(node.outputs))]
             else:
                 found = [apply_roles(rule, (index,)) for index in range(len(rule.linear))]
             self.known[key] = next((each for each in found if each and _takes(node, each, given)), None)

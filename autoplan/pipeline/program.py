@@ -6,6 +6,7 @@ import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from autoplan.graph import Node
 from autoplan.layout import Layout
@@ -68,7 +69,8 @@ def _adding(phase: Phase, compile: bool) -> Phase:
     """Each gradient is added to its sum as soon as it is made, and freed."""
     graph = phase.module.graph
     output, tensors = graph.output_node(), graph.find_nodes(op="placeholder")[-1]
-    results = list(zip(phase.results, output.args[0][0], strict=True))  # type: ignore[index, arg-type]
+    returned: Any = output.args[0]
+    results = list(zip(phase.results, returned[0], strict=True))
     gradients = [made for node, made in results if node.kind == "gradient"]
     for index, made in enumerate(gradients, -len(gradients)):
         with graph.inserting_after(tensors):

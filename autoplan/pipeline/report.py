@@ -47,14 +47,13 @@ def plan_of(
     layouts = {weight.node.label: weight.layout for held in weights for weight in held}
     shapes = {node.label: node.outputs[0].shape for node in whole.graph.of_kind("parameter")}
     least_proven = max((plan.solver for plan in plans.values()), key=lambda report: report.gap)
+    fullest = max(peaks, key=Counter.total)
     restriction = "stages and microbatches are chosen first, and each kind of stage is solved alone"
     return Plan(
         mesh=arrangement.mesh,
         cluster=whole.target.cluster,
         settings=Settings(memory_bytes=whole.limit, **whole.options.model_dump(include=set(Settings.model_fields))),
-        estimate=estimate_of(
-            whole.graph, whole.machine(), costs.seconds(weights, steps), max(peaks, key=Counter.total)
-        ),
+        estimate=estimate_of(whole.graph, whole.machine(), costs.seconds(weights, steps), fullest),
         solver=least_proven.model_copy(update={"reductions": [*least_proven.reductions, restriction]}),
         parameters={
             name: list(arrangement.in_mesh(format_layout(layouts[name], shape, arrangement.stage_mesh), "R"))

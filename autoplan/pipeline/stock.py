@@ -32,7 +32,8 @@ def _norm_over_stages(
 ) -> Tensor:
     """A stage may have none of the gradients that are clipped, and must take part all the same."""
     gradients = {id(x): x for x in tensors}
-    seat, first_holders = None, {}
+    seat = None
+    first_holders: dict[int, int] = {}
     for residence in filter(None, (reference() for reference in _residences if dist.is_initialized())):
         found = {id(x.grad): name for name, x in residence.parameters.items() if id(x.grad) in gradients}
         first_holders |= {key: residence.homes.ranks(name)[0] for key, name in found.items()}

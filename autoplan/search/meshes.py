@@ -30,8 +30,8 @@ MOST_OF_A_MESH, MOST_STEPPED = 3, 6
 # One that is guessed to be this many times slower than the best so far is not solved. Guesses are rougher for plain
 # plans, whose ILP has every axis to choose for.
 HOPELESS = {False: 1.15, True: 2.0}
-# While nothing fits, so many are tried whatever the time.
-MOST_MISFITS = 4
+# While nothing fits, so many are tried whatever the time, and then the one that looks smallest.
+MOST_MISFITS = 3
 MOST_RUNNERS_UP = 12
 
 
@@ -64,7 +64,9 @@ class _Search:
         self.best_guess = math.inf
         self.others: dict[Arrangement, RunnerUp] = {}
         self.solved: Counter[Frame] = Counter()
-        self.misfits: list[DoesNotFitError] = []
+        self.misfits: dict[Arrangement, DoesNotFitError] = {}
+        # What the last of them needed, over what was guessed.
+        self.optimism = 1.0
         self.refusals: list[InputError] = []
         self.coupling: CoupledRowsError | None = None
         self.has_tried_plain, self.notice = False, ""
@@ -107,6 +109,10 @@ class _Search:
                     self.others[arrangement] = _runner_up(arrangement, verdict)
             else:
                 self._try(arrangement, guesses[arrangement], alone=len(found) == 1)
+        if self.best is None and self.misfits and self.sketch.least_bytes <= self.sketch.limit:
+            possible = (each for each in found if each.parts == 1 or not self.coupling)
+            if (smallest := min(possible, key=lambda each: guesses[each].least_bytes)) not in self.misfits:
+                self._try(smallest, guesses[smallest], alone=False)
         if self.best is None:
             raise self._failure()
         if self.coupling and self.homes is None:
@@ -119,9 +125,10 @@ class _Search:
     def _why_skip(self, arrangement: Arrangement, guess: Guess) -> str:
         if self.coupling and arrangement.parts > 1:
             return "the model couples rows"
+        if self.misfits and guess.least_bytes * self.optimism > self.sketch.limit:
+            return "unlikely to fit"
         if self.best is None:
-            is_hopeless = self.misfits and (self.sketch.least_bytes > self.sketch.limit or guess.excess > 0.5)
-            return "unlikely to fit" if is_hopeless or len(self.misfits) >= MOST_MISFITS else ""
+            return "unlikely to fit" if len(self.misfits) >= MOST_MISFITS else ""
         if self.sketch.bound(arrangement) >= self.best.estimate.step_time_s * (1 - self.options.gap):
             return "its bound is no faster"
         if guess.excess > 0.1:
@@ -149,7 +156,7 @@ class _Search:
         except InputError as error:
             self.refusals.append(error)
         except DoesNotFitError as error:
-            self.misfits.append(error)
+            self.misfits[arrangement], self.optimism = error, error.needed_bytes / max(guess.least_bytes, 1)
             self.others[arrangement] = _runner_up(arrangement, "does not fit", peak=error.needed_bytes)
         else:
             self.solved[arrangement.mesh, arrangement.axis] += not arrangement.is_plain
@@ -185,7 +192,7 @@ class _Search:
 
     def _failure(self) -> Exception:
         if self.misfits:
-            return min(self.misfits, key=lambda error: error.needed_bytes)
+            return min(self.misfits.values(), key=lambda error: error.needed_bytes)
         if self.coupling and not self.refusals:
             return InputError(
                 f"The batch cannot be cut into microbatches without changing the result: {self.coupling}. "

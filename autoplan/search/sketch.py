@@ -33,6 +33,8 @@ class Guess(NamedTuple):
     # By how much the least memory is over the limit, as a share of it.
     excess: float
     seconds: float
+    # With all recomputed that can be.
+    least_bytes: float
 
 
 class Sketch:
@@ -70,9 +72,10 @@ class Sketch:
         roles = [(idle, first) for first in range(axes + 1) for idle in range(first + 1)]
         if arrangement.replicating:
             roles = [(0, max(arrangement.replicating) + 1)]
-        excess, seconds = min(self._guess(arrangement, *each) for each in roles)
+        guesses = [self._guess(arrangement, *each) for each in roles]
+        excess, seconds, _ = min(guesses)
         complexity = math.log2(arrangement.stages * arrangement.microbatches * len(arrangement.mesh.shape))
-        return Guess(excess, seconds * (1 + COMPLEXITY_PRICE * complexity))
+        return Guess(excess, seconds * (1 + COMPLEXITY_PRICE * complexity), min(x.least_bytes for x in guesses))
 
     def room(self, arrangement: Arrangement) -> Room:
         """For cutting the stages."""
@@ -114,7 +117,7 @@ class Sketch:
         unsent = 2 * microbatches * per_rank * crossing * (per_rank > 1)
         fixed = copies * self._resident(arrangement) + LARGEST_COPIES * self.largest * rows / model + unsent
         dropped = min(max(fixed + most - self.limit, 0) / max(most - least, 1), 1)
-        excess = max((fixed + min(least, most)) / self.limit - 1, 0)
+        smallest = fixed + min(least, most)
 
         kernels = self.cluster.kernels
         work = self.seconds * rows / model * (1 + RECOMPUTE_SHARE * dropped**2) + self.launches * kernels.launch_time
@@ -132,7 +135,7 @@ class Sketch:
             work, once = max(work, (1 + (dropped > 0)) * gather + reduce) + sending, 0.0
         else:
             work, once = work + gather + reduce + sending, 0.0
-        return Guess(excess, work * microbatches * _stretch(arrangement) + once)
+        return Guess(max(smallest / self.limit - 1, 0), work * microbatches * _stretch(arrangement) + once, smallest)
 
     def _weight_traffic(self, nbytes: float, groups: tuple[Group, ...]) -> float:
         """Gathering every tensor, over the inner axes last."""
