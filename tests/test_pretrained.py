@@ -3,6 +3,7 @@
 import copy
 import json
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ import autoplan
 from autoplan.benchmarking.live_bytes import LiveBytes
 from tests.architectures import ARCHITECTURES
 from tests.ranks import Net, mlp, on_mesh, parallel_twin, ranks
-from tests.test_meta_device import assert_equal_tensors, tied_llama
+from tests.test_meta_device import assert_equal_tensors, built, from_meta, tied_llama
 
 AWKWARD_PINS = {"0.weight": ["S0", "S0"], "0.bias": ["R", "R"], "2.weight": ["S1", "S0"]}
 
@@ -95,6 +96,8 @@ def test_a_model_with_no_initializer_loads_without_ever_being_whole(tmp_path):
 def test_a_full_state_dict_is_saved_and_read_by_hugging_face_and_by_torch(mesh, tmp_path):
     expected = tied_llama()
     model = parallel_twin(expected, mesh)
+    with pytest.raises(autoplan.RunError, match="full_state_dict"):
+        copy.deepcopy(model).save_pretrained(tmp_path)
     state = autoplan.full_state_dict(model)
     assert list(state) == (list(expected.state_dict()) if dist.get_rank() == 0 else [])
     torch.testing.assert_close(autoplan.full_state_dict(model, every_rank=True), expected.state_dict())
@@ -139,3 +142,22 @@ def test_bad_sources_are_refused_on_every_rank_and_change_nothing(mesh, tmp_path
     (folder / "model.safetensors.index.json").write_text("[]")
     refused(folder, "not an index")
     assert_equal_tensors(model, expected)
+
+
+@pytest.mark.parametrize("options", [{"pipeline": 0, "microbatches": 2}, {}], ids=["pipeline", "searched mesh"])
+def test_stages_and_searched_meshes_are_initialized_gathered_and_loaded(options, tmp_path):
+    ids = torch.randint(4, 51, (4, 6))
+    other = tied_llama(layers=2)
+    other.save_pretrained(tmp_path)
+
+    def body(mesh):
+        build = partial(tied_llama, layers=2)
+        model = from_meta(build, mesh if options else None, (ids,), {"labels": ids}, **options)
+        state = autoplan.full_state_dict(model, every_rank=True)
+        torch.testing.assert_close(state, built(build).state_dict(), rtol=0, atol=0)
+        assert state["lm_head.weight"] is state["model.embed_tokens.weight"]
+        assert (len(model.state_dict()) < len(state)) == bool(options)
+        autoplan.load_weights(model, tmp_path)
+        torch.testing.assert_close(autoplan.step(model, (ids,), {"labels": ids}), other(ids, labels=ids).loss)
+
+    on_mesh((2,), body)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from functools import cache
+import inspect
+from collections.abc import Callable
+from functools import cache, partial, update_wrapper
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from autoplan.errors import RunError
 from autoplan.runtime.clipping import watch_clipping
 from autoplan.runtime.optimizers import after_step, before_step, laid_out_like
 from autoplan.torch_private import after_overflow_check, take_layout
@@ -21,8 +24,21 @@ def watch_updates(model: nn.Module) -> None:
     for module in model.modules():
         if next(module.parameters(recurse=False), None) is not None:
             module.register_load_state_dict_pre_hook(_distribute_loaded)
+    if inspect.ismethod(save := getattr(model, "save_pretrained", None)):
+        model.save_pretrained = update_wrapper(partial(_save_whole, save), save, updated=())  # type: ignore[assignment]
     watch_clipping(model)
     _watch_torch()
+
+
+def _save_whole(save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Gathering here would hang the many scripts that save on one rank."""
+    given = inspect.signature(save).bind(*args, **kwargs).arguments | kwargs
+    if given.get("state_dict") is None and "state_dict" in inspect.signature(save).parameters:
+        raise RunError(
+            "Each rank holds only pieces of this model. Call `weights = autoplan.full_state_dict(model)` on every "
+            "rank, and then `save_pretrained(folder, state_dict=weights)` on the first."
+        )
+    return save(*args, **kwargs)
 
 
 def _distribute_loaded(module: nn.Module, loaded: dict[str, Any], prefix: str, *_: Any) -> None:
