@@ -7,14 +7,16 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
+import torch
+
 from autoplan.graph import Graph, Node, Value
 from autoplan.layout import MAX, R, Shape, Split, is_even, local_shape, replicated, splits_of, window, with_placement
-from autoplan.ops.buckets import pack, unpack
+from autoplan.ops.buckets import pack, unpack, unpack_views
 from autoplan.schedule import Held, Move, Sharding, State, Step
 
 # A collective is small if a bucket holds this many of its size.
 FEWEST_MEMBERS = 4
-PACKING = (pack, unpack)
+PACKING = (pack, unpack, unpack_views)
 
 
 class Bucketed(NamedTuple):
@@ -51,7 +53,8 @@ def bucketed(graph: Graph, sharding: Sharding, steps: list[Step]) -> Bucketed:
     for number, members in enumerate(_buckets(graph, sharding, steps)):
         is_early = steps[members[0]].inputs[0].value in weights
         anchor = members[0] if is_early else members[-1]
-        merged = _merged(f"bucket_{number}", [steps[i] for i in members], steps[anchor].moment, sharding.mesh)
+        stay = all(_stays(graph, sharding, steps[index].outputs[0]) for index in members)
+        merged = _merged(f"bucket_{number}", [steps[i] for i in members], steps[anchor].moment, sharding.mesh, stay)
         replaced |= {index: merged if index == anchor else [] for index in members}
         (weights if is_early else gradients).add(merged[0].outputs[0].value)
     steps = [each for index, step in enumerate(steps) for each in replaced.get(index, [step])]
@@ -79,7 +82,18 @@ def _buckets(graph: Graph, sharding: Sharding, steps: list[Step]) -> list[list[i
     return [members for alike in buckets.values() for members in alike if len(members) > 1]
 
 
-def _merged(name: str, members: list[Step], moment: Node, mesh: Shape) -> list[Step]:
+def _stays(graph: Graph, sharding: Sharding, held: Held) -> bool:
+    """Whether a tensor becomes a gradient as it is, or reshaped."""
+    value, state = held
+    if len(graph.consumers[value]) != 1 or any(move.source == state for move in sharding.moves[value]):
+        return False
+    [(user, _)] = graph.consumers[value]
+    if user.target is torch.ops.aten.reshape.default and user.backward:
+        return _stays(graph, sharding, Held(user.outputs[0], State(True, sharding.strategies[user].outputs[0])))
+    return user.kind == "gradient"
+
+
+def _merged(name: str, members: list[Step], moment: Node, mesh: Shape, stay: bool) -> list[Step]:
     """One collective on a flat tensor, between a step that packs it and one that unpacks it."""
     move = members[0].move
     assert move is not None
@@ -93,7 +107,8 @@ def _merged(name: str, members: list[Step], moment: Node, mesh: Shape) -> list[S
     sent, received = (ranks if move.kind == kind else 1 for kind in ("reduce_scatter", "all_gather"))
     packing = Node(name, "op", (flat,), pack, ([held.value for held in inputs], sent), backward=moment.backward)
     values = tuple(held.value for held in outputs)
-    unpacking = Node(f"from_{name}", "op", values, unpack, (flat, shapes, received), backward=moment.backward)
+    target, args = (unpack_views, (flat, shapes)) if stay and received == 1 else (unpack, (flat, shapes, received))
+    unpacking = Node(f"from_{name}", "op", values, target, args, backward=moment.backward)
     return [
         Step(packing, None, inputs, (before,), moment),
         Step(packing, Move(before.state, after.state), (before,), (after,), moment),

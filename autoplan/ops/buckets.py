@@ -21,3 +21,9 @@ def unpack(flat: Tensor, shapes: Sequence[Sequence[int]], parts: int) -> list[Te
     widths = [math.prod(shape) // parts for shape in shapes]
     columns = torch.ops.aten.split_with_sizes_copy.default(flat.view(parts, -1), widths, 1)
     return [column.view(shape) for column, shape in zip(columns, shapes, strict=True)]
+
+
+def unpack_views(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """For tensors that will all be freed together."""
+    pieces = flat.split([math.prod(shape) for shape in shapes])
+    return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]

@@ -80,8 +80,9 @@ class Control:
         mine = torch.tensor(numbers, device="cpu")
         if self.group is None:
             return [(number,) for number in numbers]
+        # Gloo's all-gather goes round a ring, one rank after another. This is one hop.
         everyones = mine.new_empty(len(self.ranks) * len(numbers))
-        dist.all_gather_single(everyones, mine, group=self.group)
+        dist.all_to_all_single(everyones, mine.repeat(len(self.ranks)), group=self.group)
         return list(map(tuple, everyones.view(len(self.ranks), -1).T.tolist()))
 
 

@@ -121,18 +121,16 @@ class Execution:
         parameters = {name: x for (kind, name), x in self.sources.items() if kind == "parameter"}
         phase, earlier, unreduced = accumulation.backward(self.variant.program, parameters, may_defer)
         pieces = [self._tangent(node, tangents[node.label]) for node in phase.sources]
-        # Optimizers and clipping write to gradients, so no two may share memory.
-        taken = {piece.untyped_storage().data_ptr() for piece in pieces}
+        given = [(x.untyped_storage().data_ptr(), x.untyped_storage().nbytes()) for x in pieces]
         pieces += saved + earlier
         del saved[:], earlier[:]
         with without_autocast():
             results = dict(zip(phase.results, phase.run(self.rank.groups, self.seed, pieces)[0], strict=True))
         self._write_back(results)
         gradients = {}
-        for node in [node for node in results if node.kind == "gradient"]:
-            piece, source = results.pop(node).contiguous(), self.sources[key_of(node.leader)]
-            piece = piece.clone() if piece.untyped_storage().data_ptr() in taken else piece
-            taken.add(piece.untyped_storage().data_ptr())
+        nodes = [node for node in results if node.kind == "gradient"]
+        for node, piece in zip(nodes, _apart([results.pop(node).contiguous() for node in nodes], given), strict=True):
+            source = self.sources[key_of(node.leader)]
             if node in unreduced:
                 piece = self.rank.dtensor(piece, tuple(source.shape), unreduced[node])
             else:
@@ -184,6 +182,17 @@ class Execution:
             if node.kind == "update":
                 target = self.sources[key_of(node.leader)]
                 (local_tensor(target) if isinstance(target, DTensor) else target).copy_(piece)
+
+
+def _apart(pieces: list[Tensor], taken: list[tuple[int, int]]) -> list[Tensor]:
+    """Optimizers and clipping write to gradients, so none may overlap another, or the `taken` (address, bytes)."""
+    end = 0
+    for start, index in sorted((piece.data_ptr(), index) for index, piece in enumerate(pieces)):
+        if start < end or any(address <= start < address + size for address, size in taken):
+            pieces[index] = pieces[index].clone()
+        else:
+            end = start + pieces[index].nbytes
+    return pieces
 
 
 def _own_rows(batch: Batch, piece: Tensor, shape: Shape, layout: Layout, rows: Rows) -> Tensor:

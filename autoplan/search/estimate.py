@@ -11,6 +11,7 @@ import torch
 
 from autoplan.buckets import PACKING
 from autoplan.graph import Graph, Node
+from autoplan.ops.buckets import unpack_views
 from autoplan.overlap import HEAVY
 from autoplan.plan import Collective, Estimate, ReplicatedOp
 from autoplan.schedule import Sharding, Step
@@ -48,8 +49,9 @@ def step_times(
         if move is None:
             cause = "optimizer" if node.kind == "gradient" else "recompute" if node in reruns else "compute"
             if node.target in PACKING:
-                moved = sum(machine.nbytes(value, state.layout) for value, state in inputs + outputs)
-                cause, time, exchanging = "communication", kernel_time(machine.cluster, Streaming(moved)), 0.0
+                moved = Streaming(sum(machine.nbytes(value, state.layout) for value, state in inputs + outputs))
+                time = 0.0 if node.target is unpack_views else kernel_time(machine.cluster, moved)
+                cause, exchanging = "communication", 0.0
             else:
                 strategy = sharding.strategies[node]
                 time, exchanging = machine.node_time(node, strategy), machine.exchange_time(node, strategy)
