@@ -66,9 +66,6 @@ class Solver:
             self._find_start()
         else:
             self._offer(start)
-        if self._goes_on and start is None and self._is_far:
-            # A larger relaxation would round no better, so first try what this one prices as nearly as good.
-            self._close_gap(largest_ilp)
         if self._goes_on and self._round(self._worth_finding) and self._goes_on and largest_ilp:
             self._close_gap(largest_ilp)
         return self._solution()

@@ -13,23 +13,25 @@ from autoplan.search.candidates import Candidate
 from autoplan.search.formulation import Formulation
 from autoplan.search.memory_rows import MemoryRows
 
-MOST_UNSHIFTED_ROUNDS = 3
+MUCH = 0.1
 
 
 class Fitting:
     """One formulation, with the memory rows that it has been given so far."""
 
-    def __init__(self, part: Formulation, its_solver: solver.Solver, memory: float, is_whole: bool) -> None:
+    def __init__(self, part: Formulation, its_solver: solver.Solver, memory: float, unshifted_rounds: int) -> None:
         self.part, self.solver, self.memory = part, its_solver, memory
         self.rows: dict[Node, solver.Capacity] = {}
         # The rows count too little. Until they are shifted to make up for it, a bound holds for every plan.
-        self.gives_bounds = is_whole
-        self.rounds = 0
+        self.gives_bounds = unshifted_rounds > 0
+        self.unshifted_rounds = unshifted_rounds
+        # Whether a row has had to be shifted by much.
+        self.has_missed = False
 
     def rows_for(self, seen: Candidate, moments: list[Node], model: MemoryRows) -> list[solver.Capacity]:
         """The rows to add, so that all agree with a walk. They only ever tighten, so the rounds come to an end."""
-        self.rounds += 1
-        if seen.overshoot(self.memory) and (seen.usage.fullest in self.rows or self.rounds > MOST_UNSHIFTED_ROUNDS):
+        self.unshifted_rounds -= 1
+        if seen.overshoot(self.memory) and (seen.usage.fullest in self.rows or self.unshifted_rounds < 0):
             self.gives_bounds = False
         selection, added = self.part.selection(seen.decision.options, seen.decision.moves), []
         for moment in moments:
@@ -39,6 +41,7 @@ class Fitting:
                 missed = held - solver.usage(row, selection)
                 limit = self.memory - (min(missed, 0) if self.gives_bounds else missed)
                 if old is None or limit < old.limit:
+                    self.has_missed |= limit < (1 - MUCH) * self.memory
                     self.rows[moment] = replace(row, limit=limit)
                     added.append(self.rows[moment])
         return added

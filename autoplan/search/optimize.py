@@ -38,6 +38,7 @@ GRACE = 10.0
 HOPELESS = 0.25
 MOST_SWEEPS = 3
 MOST_MEMORY_ROUNDS = 10
+MOST_UNSHIFTED_ROUNDS = 3
 
 
 class Limits(NamedTuple):
@@ -88,6 +89,7 @@ class _Search:
         self.bound = least_compute(space)
         # Where walks have found peaks over the limit.
         self.moments: list[Node] = [start.usage.fullest] if start else []
+        self.rows_miss_much = False
         # At first it has options, but no moves and so no cost.
         self.best = start or Candidate(space, lookahead, Decision(tuple(space.first_options()), ()), math.inf)
         # The best with layers that differ, and the candidate that it came from.
@@ -177,7 +179,7 @@ class _Search:
             return ""
         fitting = self._fit(self.axes)
         self._vary_layers()
-        if not (self.is_settled or self.is_late):
+        if not (self.is_settled or self.is_late or (self.rows_miss_much and self.varied and self.limits.gap)):
             largest = LARGEST_PROOF * self.limits.effort if self.limits.gap else math.inf
             fitting = self._fit(self.axes, fitting, largest)
             self._vary_layers()
@@ -224,13 +226,16 @@ class _Search:
             if self.is_settled or self.is_late or unforeseen <= 0.05 * solution.score.overshoot:
                 break
         assert fitting is not None
+        self.rows_miss_much |= fitting.has_missed
         return fitting
 
     def _fitting(self, free: Collection[int]) -> Fitting:
         part, is_whole = self._formulation(free), len(free) == len(self.axes)
         with progress.phase("solving"):
             its_solver = solver.Solver(part.problem, self.limits.gap)
-        return Fitting(part, its_solver, self.memory, is_whole)
+        # Rows that miss much give a weak bound, which more rounds would not mend.
+        rounds = 1 if self.rows_miss_much else MOST_UNSHIFTED_ROUNDS
+        return Fitting(part, its_solver, self.memory, rounds * is_whole)
 
     def _start(self, part: Formulation) -> solver.Selection:
         return part.selection(self.best.decision.options, self.best.decision.moves)
