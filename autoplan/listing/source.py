@@ -19,7 +19,7 @@ from autoplan.graph import Node
 from autoplan.layout import Shape, local_shape
 from autoplan.layout_text import format_layout
 from autoplan.lowering.program import Phase, RankProgram
-from autoplan.ops.buckets import unpack
+from autoplan.ops.buckets import unpack, unpack_views
 from autoplan.report.names import short_line
 from autoplan.report.text import printable
 from autoplan.schedule import Held, Step
@@ -182,7 +182,7 @@ def _held_by(node: fx.Node, step: Step) -> Held | None:
     if step.move:
         return (step.inputs + step.outputs)[-1]
     position = node.args[1] if node.target is operator.getitem else None
-    if step.node.target is unpack:
+    if step.node.target in (unpack, unpack_views):
         return step.outputs[position] if isinstance(position, int) else None
     if position is None and node.target is not step.node.target:
         return None
