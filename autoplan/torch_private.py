@@ -24,6 +24,8 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunction
 without_dispatch_modes = _disable_current_modes
 functional_collectives = torch.ops._c10d_functional
+# A stock optimizer collects a group's tensors in lists with this method, and then updates what is in them.
+COLLECT_METHOD = "_init_group"
 
 
 @contextmanager

@@ -13,14 +13,12 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autoplan.errors import RunError
-from autoplan.torch_private import dtensor_like, local_tensor
+from autoplan.torch_private import COLLECT_METHOD, dtensor_like, local_tensor
 
 # The parameters that DTensors have replaced, with their names.
 _replaced = WeakIdKeyDictionary()
 # An attribute and not a weak table: `Module.to` refuses parameters that have weak references.
 _MESH = "_autoplan_mesh"
-# A stock optimizer collects a group's tensors in lists with this method, and then updates what is in them.
-_COLLECT = "_init_group"
 
 
 def note_replacement(name: str, old: Tensor) -> None:
@@ -60,10 +58,10 @@ def before_step(optimizer: optim.Optimizer, *_: Any) -> None:
                     f"This optimizer was built before parallelize, so it holds the old {_replaced[parameter]!r} "
                     "and would train nothing. Build it afterwards."
                 )
-    if is_ours and (collect := _COLLECTORS.get(type(optimizer))) and _COLLECT not in vars(optimizer):
+    if is_ours and (collect := COLLECT_METHODORS.get(type(optimizer))) and COLLECT_METHOD not in vars(optimizer):
         # A cycle would keep a discarded optimizer's state in memory.
         reference = weakref.ref(optimizer)
-        setattr(optimizer, _COLLECT, lambda *args: collect(reference(), *args))
+        setattr(optimizer, COLLECT_METHOD, lambda *args: collect(reference(), *args))
 
 
 def after_step(optimizer: optim.Optimizer, *_: Any) -> None:
@@ -86,7 +84,7 @@ def _follow(parameter: DTensor, state: dict[str, Any]) -> None:
 
 def _collect_pieces(optimizer: optim.Optimizer, group: dict[str, Any], *columns: list[Any]) -> Any:
     """An elementwise optimizer can update this rank's pieces directly. Its state stays DTensors, for checkpoints."""
-    result = getattr(type(optimizer), _COLLECT)(optimizer, group, *columns)
+    result = getattr(type(optimizer), COLLECT_METHOD)(optimizer, group, *columns)
     if not (group["differentiable"] or torch.compiler.is_compiling()) and _are_aligned(columns):
         # So that autograd still notices a step between a forward and its backward.
         torch.autograd.graph.increment_version(columns[0])
@@ -123,7 +121,7 @@ def _whole(x: Any) -> Any:
     return x.full_tensor() if isinstance(x, DTensor) else x
 
 
-_COLLECTORS: dict[type, Callable[..., Any]] = {
+COLLECT_METHODORS: dict[type, Callable[..., Any]] = {
     **dict.fromkeys((optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam), _collect_pieces),
     **dict.fromkeys(
         (optim.SGD, optim.ASGD, optim.RMSprop, optim.Rprop, optim.Adadelta, optim.Adagrad), _collect_pieces
