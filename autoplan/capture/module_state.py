@@ -153,16 +153,19 @@ def assign(tables: Mapping[str, Table], changes: Mapping[Place, Any]) -> None:
 
 def replace_tensors(tables: Mapping[str, Table], replacements: Mapping[int, torch.Tensor]) -> None:
     """Replace tensors by their ids, wherever the tables hold them."""
-
-    def replaced(item: Any) -> Any:
-        if isinstance(item, tuple) and any(new is not old for new, old in zip(map(replaced, item), item, strict=True)):
-            return getattr(item, "_make", tuple)(map(replaced, item))
-        return replacements.get(id(item), item)
-
     for table in tables.values():
         for key, item in _entries(table):
-            if (new := replaced(item)) is not item:
+            if (new := _replaced(item, replacements)) is not item:
                 table[key] = new
+
+
+def _replaced(item: Any, replacements: Mapping[int, torch.Tensor]) -> Any:
+    """Not a closure: one that calls itself is a cycle, which would keep whole weights until a garbage collection."""
+    if isinstance(item, tuple):
+        parts = [_replaced(part, replacements) for part in item]
+        if any(new is not old for new, old in zip(parts, item, strict=True)):
+            return getattr(item, "_make", tuple)(parts)
+    return replacements.get(id(item), item)
 
 
 @contextmanager

@@ -61,12 +61,11 @@ class ParallelForward:
         if torch.compiler.is_compiling():
             # Dynamo must not trace the planner.
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
-        state = self._reader.read()
-        # A model that calls itself finds its parameters traced or gathered already.
-        is_nested = {isinstance(parameter, DTensor) for parameter in state.parameters.values()} == {False}
-        if is_nested or any(map(is_cache, (*args, *kwargs.values()))):
+        if _is_nested(self.model) or any(map(is_cache, (*args, *kwargs.values()))):
             with eager.gathered(self.model):
                 return with_loss(self.original, self.maker.options.loss)(*args, **kwargs)
+        # Not earlier: the reader would keep gathered weights alive.
+        state = self._reader.read()
         batch = self._receive(Call.of(self.names, args, kwargs))
         signature, sources = self._describe(batch, state)
         variant = self.variants.find(batch, signature, sources, Request())
@@ -195,6 +194,12 @@ class ParallelForward:
                 self.stored = self.stored.moved(self.model, self.maker.layouts)
         self.variants.add(variant)
         return variant
+
+
+def _is_nested(model: nn.Module) -> bool:
+    """A model that calls itself finds its parameters traced or gathered already."""
+    has_parameters = next(model.parameters(), None) is not None
+    return has_parameters and not any(isinstance(parameter, DTensor) for parameter in model.parameters())
 
 
 def _refuse_lost_writes(batch: Batch, variant: Variant) -> None:
