@@ -1,6 +1,7 @@
 """Local batches, DTensor inputs and `loss=` give the numbers of one device with the whole batch."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -54,6 +55,8 @@ OUTPUTS = {
     "rows second": (lambda m, x: m.a(x).transpose(0, 1), 1, 1),
     "rows merged with a length": (lambda m, x: m.a(x).flatten(0, 1), 0, 3),
     "rows behind an op that mixes them": (lambda m, x: m.a(x).cumsum(0), 0, 1),
+    "rows merged behind such an op": (lambda m, x: m.a(x).cumsum(0).flatten(0, 1), 0, 3),
+    "rows second behind such an op": (lambda m, x: m.a(x).cumsum(0).transpose(0, 1), 1, 1),
 }
 
 
@@ -76,6 +79,22 @@ def test_ranks_get_their_rows_back_and_losses_outside_are_averaged(name, mesh):
         assert_same_gradients(twin, model)
 
 
+@pytest.mark.parametrize("owner", ["a parallel model", "a submodule", "ddp"])
+@ranks(2)
+def test_parameters_that_an_input_was_computed_from_are_averaged_once(owner, mesh):
+    model = Net(lambda m, x: m.head(x).square().mean(), stem=nn.Linear(4, 6), head=nn.Linear(6, 3))
+    twin, x = parallel_twin(model, mesh, inputs="local"), torch.randn(7, 4)
+    if owner == "ddp":
+        stem = nn.parallel.DistributedDataParallel(copy.deepcopy(model.stem))
+    else:
+        stem = twin.stem if owner == "a submodule" else parallel_twin(model.stem, mesh, inputs="local")
+    twin(stem(own(x, (2, 5))).tanh()).backward()
+    model(model.stem(x).tanh()).backward()
+    got = [p.grad if owner == "ddp" else p.grad.full_tensor() for p in stem.parameters()]
+    torch.testing.assert_close(got, [p.grad for p in model.stem.parameters()])
+    assert_same_gradients(twin.head, model.head)
+
+
 @ranks(2)
 def test_one_row_between_all_ranks(mesh):
     model = Net(lambda m, x, flat: m.a(x).flatten(0, int(flat)), a=nn.Linear(4, 4))
@@ -83,6 +102,13 @@ def test_one_row_between_all_ranks(mesh):
     torch.testing.assert_close(twin(own(x, (0, 1)), False), own(model(x, False), (0, 1)))
     with pytest.raises(autoplan.InputError, match="too few to tell"):
         twin(own(x, (0, 1)), True)
+
+
+@ranks(2)
+def test_a_sum_over_the_rows_is_whole_even_if_it_is_as_long_as_the_batch(mesh):
+    model = Net(lambda m, x: m.a(x).unflatten(1, (4, 2)).sum(0).flatten(), a=nn.Linear(3, 8))
+    twin, x = parallel_twin(model, mesh, inputs="local"), torch.randn(4, 3)
+    torch.testing.assert_close(twin(own(x, (2, 2))), model(x))
 
 
 @ranks(2)
@@ -182,3 +208,12 @@ def test_a_write_that_cannot_reach_the_users_rows_is_an_error():
             twin(torch.ones(1 + 2 * dist.get_rank(), 4))
 
     on_mesh((2,), body)
+
+
+@ranks(2)
+def test_weights_gathered_for_a_call_are_freed_after_it(mesh):
+    twin = parallel_twin(mlp(4, 8, 3), mesh)
+    with torch.no_grad(), autoplan.gathered(twin):
+        whole = weakref.ref(twin[0].weight)
+        twin(torch.ones(2, 4))
+    assert whole() is None

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from autoplan.capture import Call, Rows
@@ -82,6 +84,8 @@ def receive(call: Call, rank: Rank, control: Control, options: Options) -> Batch
     for name, tensor in given.items():
         if name in words:
             shape = whole_shape(name, tensor.shape, words[name], rank.shape)
+            if torch.is_grad_enabled() and _comes_from_parameters(tensor):
+                tensor = _with_gradient_times(tensor, _count_pieces(words[name], rank.shape))
             if cuts := _cuts(words[name]):
                 shares[name] = Shares(shape[0], len(tensor))
                 if name in counts:
@@ -125,6 +129,28 @@ def disagreement(what: str, is_local: bool) -> RunError:
 def _cuts(words: list[str]) -> list[bool]:
     """For each axis, whether it splits the rows. Empty if none does."""
     return [word == "S0" for word in words] if "S0" in words else []
+
+
+def _count_pieces(words: list[str], mesh: Shape) -> int:
+    return math.prod(ranks for word, ranks in zip(words, mesh, strict=True) if word != "R")
+
+
+def _comes_from_parameters(tensor: Tensor) -> bool:
+    """Their owner, DDP or a parallel model, averages the gradient over ranks, so it must not arrive averaged."""
+    unvisited, seen = [tensor.grad_fn], set()
+    while unvisited:
+        if (node := unvisited.pop()) is not None and node not in seen:
+            if isinstance(getattr(node, "variable", None), nn.Parameter):
+                return True
+            seen.add(node)
+            unvisited += [earlier for earlier, _ in node.next_functions]
+    return False
+
+
+def _with_gradient_times(tensor: Tensor, factor: int) -> Tensor:
+    view = tensor.view_as(tensor)
+    view.register_hook(lambda gradient: None if gradient is None else gradient * factor)
+    return view
 
 
 def _agree(call: Call, words: Mapping[str, list[str]], control: Control, is_local: bool) -> dict[str, dict[Shape, int]]:

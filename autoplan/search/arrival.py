@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from autoplan.capture import Call, Rows
 from autoplan.errors import InputError
-from autoplan.graph import Node
+from autoplan.graph import Node, Value
 from autoplan.layout import SUM, Layout, R, Shape, Split, replicated
 from autoplan.layout_text import parse_layout
 from autoplan.search.pins import Pins, matches
@@ -84,12 +84,12 @@ def output_rows(analysis: Analysis, arrival: Arrival, pinned: Mapping[Node, Layo
             found.setdefault(output.label, Rows(source.label, dim, outer, parse_layout(words, shape, mesh)))
 
     for source in inputs:
-        holders = dimensions.holding(source.outputs)
+        holders = _holders(analysis, source.outputs[0])
         for output in outputs:
             for dim in range(len(output.inputs[0].shape)):
                 if outer := holders.get(dimensions.same[output.inputs[0], dim]):
                     add(output, source, dim, outer)
-    # An op that cannot be split along the rows hides them. Then the size tells, unless the model itself has it.
+    # The rows may still be lost, as in a loop over them. Then the size tells, unless the model itself has it.
     sources = (node.outputs[0] for node in graph.nodes if node.outlives_step)
     known = {dimensions.same[value, dim] for value in sources for dim in range(len(value.shape))}
     for source in inputs:
@@ -121,6 +121,20 @@ def boundary_layouts(analysis: Analysis, arrival: Arrival, rows: Mapping[str, Ro
             own = rows[node.label].layout if node.label in rows else replicated(mesh)
             layouts[node] = tuple(SUM if x == R and ranks > 1 else x for x, ranks in zip(own, mesh, strict=True))
     return layouts
+
+
+def _holders(analysis: Analysis, source: Value) -> dict[Hashable, int]:
+    """The dimensions that hold an input's rows. They pass through an op that has no rule for its first dimension."""
+    dimensions, starts = analysis.dimensions, [source]
+    same, found = dimensions.same, dimensions.holding(starts)
+    for node in (node for node in analysis.graph.nodes if not node.backward):
+        sizes = {x.shape[0] for x in node.inputs if x.shape and found.get(same[x, 0]) == 1}
+        taken = {same[x, dim] for x in node.inputs for dim in range(len(x.shape))} if sizes else set()
+        made = [x for x in node.outputs if x.shape and x.shape[0] in sizes]
+        if hidden := [x for x in made if same[x, 0] not in taken and same[x, 0] not in found]:
+            starts += hidden
+            found = dimensions.holding(starts)
+    return found
 
 
 def _row_axes(layout: Layout) -> list[bool]:
