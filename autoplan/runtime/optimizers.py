@@ -58,7 +58,7 @@ def before_step(optimizer: optim.Optimizer, *_: Any) -> None:
                     f"This optimizer was built before parallelize, so it holds the old {_replaced[parameter]!r} "
                     "and would train nothing. Build it afterwards."
                 )
-    if is_ours and (collect := COLLECT_METHODORS.get(type(optimizer))) and COLLECT_METHOD not in vars(optimizer):
+    if is_ours and (collect := _COLLECTORS.get(type(optimizer))) and COLLECT_METHOD not in vars(optimizer):
         # A cycle would keep a discarded optimizer's state in memory.
         reference = weakref.ref(optimizer)
         setattr(optimizer, COLLECT_METHOD, lambda *args: collect(reference(), *args))
@@ -121,7 +121,7 @@ def _whole(x: Any) -> Any:
     return x.full_tensor() if isinstance(x, DTensor) else x
 
 
-COLLECT_METHODORS: dict[type, Callable[..., Any]] = {
+_COLLECTORS: dict[type, Callable[..., Any]] = {
     **dict.fromkeys((optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam), _collect_pieces),
     **dict.fromkeys(
         (optim.SGD, optim.ASGD, optim.RMSprop, optim.Rprop, optim.Adadelta, optim.Adagrad), _collect_pieces

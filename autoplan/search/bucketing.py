@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from autoplan.buckets import small_size
+from autoplan.buckets import FEWEST_MEMBERS, small_size
 from autoplan.graph import Graph, Value
 from autoplan.overlap import program_order, usual_lookahead
 from autoplan.schedule import Move, Sharding, Step
@@ -26,11 +26,12 @@ _DIVISORS = (1, 4, 16)
 def bucket_sizes(graph: Graph, machine: Machine) -> tuple[int, ...]:
     """For each mesh axis."""
     total, sizes = sum(node.outputs[0].nbytes() for node in graph.of_kind("parameter")), []
+    usual = total / (USUAL_BUCKETS if machine.cluster.collectives.overlaps else 1)
     for group in machine.groups:
         latency, full = (collective_time(machine.cluster, "all_reduce", size, group) for size in (0, LARGEST_BUCKET))
         in_one_latency = latency * LARGEST_BUCKET / (full - latency) if full > latency else 0
-        size = min(max(total / USUAL_BUCKETS, FEWEST_LATENCIES * in_one_latency), MOST_LATENCIES * in_one_latency)
-        sizes.append(int(min(size, total, LARGEST_BUCKET)))
+        size = min(max(usual, FEWEST_LATENCIES * in_one_latency), MOST_LATENCIES * in_one_latency)
+        sizes.append(int(min(size, FEWEST_MEMBERS * total, LARGEST_BUCKET)))
     return tuple(sizes)
 
 
