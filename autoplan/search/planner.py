@@ -74,7 +74,7 @@ class Planner:
         """Quicker than a refusal, as it does not look for the smallest plan."""
         limits = self._limits()
         outcome = self._fitting(self.space(), limits)
-        return outcome and self._finish(outcome, limits)
+        return self._finish(outcome, limits) if outcome else None
 
     def _limits(self) -> Limits:
         seconds = self.options.time_limit
