@@ -8,6 +8,7 @@ from torch import nn
 
 import autoplan
 from autoplan import ops
+from autoplan.capture.activations import activation_name
 from autoplan.layout import Split
 from autoplan.models import load_job
 from autoplan.rules import Cut, apply_roles, rule_of, strategies_of
@@ -257,3 +258,20 @@ def test_the_predicted_peak_holds_when_one_rank_gets_every_token(options):
 
     measured, predicted = measured_and_predicted(build, **options)
     assert 0.8 * predicted <= measured <= predicted, measured / predicted
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@ranks(2)
+def test_a_compiled_rank_that_has_no_use_for_the_results_still_serves_its_experts(mesh, backend):
+    rank, group = mesh.get_rank(), mesh.get_group().group_name
+    x, ids, weights = torch.randn(3, 4), torch.tensor([[1], [0], [1]]), torch.rand(3, 1)
+    up, down = torch.randn(2, 2, 4, 4)
+    name = activation_name(F.silu, 4, x.dtype)
+
+    def layer(x, *operands):
+        out, _ = ops.experts(x, *operands, None, name, 2, [group])
+        return out if len(x) else x
+
+    tokens = (each[: 3 * (rank == 0)] for each in (x, ids, weights))
+    got = torch.compile(layer, fullgraph=True, backend=backend)(*tokens, up[rank, None], down[rank, None])
+    torch.testing.assert_close(got, autoplan.experts(x, ids, weights, up, down)[: len(got)])

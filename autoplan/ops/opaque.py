@@ -19,6 +19,8 @@ def opaque(name: str, schema: str, fake: Callable[..., Any]) -> Callable[[F], F]
     def decorate(function: F) -> F:
         op = torch.library.custom_op(f"autoplan::{name}", function, mutates_args=(), schema=schema)
         op.register_fake(fake)
+        # A rank that has no use for the results must still take its part in the exchanges.
+        torch.fx.node.has_side_effect(getattr(torch.ops.autoplan, name).default)
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
