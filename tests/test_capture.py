@@ -10,7 +10,7 @@ from torch import nn
 import autoplan
 from autoplan import ops
 from tests.interpreter import captured
-from tests.ranks import Net
+from tests.ranks import Net, assert_trains_alike, float_batches, ranks
 
 
 def llama(device):
@@ -118,3 +118,10 @@ def test_cudas_autocast_is_followed_with_its_own_float32_ops():
         torch.set_autocast_enabled("cuda", False)
     types = [node.inputs[0].dtype for node in graph.of_kind("output")]
     assert types == [torch.float16, torch.float32, torch.float32, torch.float16]
+
+
+@pytest.mark.parametrize("function", [lambda x: x * (1 + 2j) + 1, lambda x: (1j * x).exp() + x, lambda x: x / 2j + 1])
+@ranks(2)
+def test_a_product_with_a_complex_python_number_has_its_gradient(mesh, function):
+    model = Net(lambda self, x: function(self.layer(x)).abs().mean(), layer=nn.Linear(4, 4))
+    assert_trains_alike(model, mesh, float_batches(4, 4))

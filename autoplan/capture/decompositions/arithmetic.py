@@ -170,3 +170,9 @@ def grouped_product(left: Tensor, right: Tensor, ends: Any = None, bias: Any = N
     if right.ndim == 3:
         return record(ops.grouped_linear, rows, ids, right.mT, 0)
     return record(ops.grouped_weight_grad, rows, ids, right, len(ends), 0)
+
+
+@rewrites(aten._conj.default)
+def conjugate(x: Tensor | complex) -> Tensor:
+    """The backward of a product with a Python number takes that number's conjugate."""
+    return NotImplemented if isinstance(x, Tensor) else torch.full((), x.conjugate(), dtype=torch.complex128)
