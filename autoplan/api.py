@@ -104,7 +104,8 @@ def step(model: nn.Module, args: Args = None, kwargs: Kwargs = None, scale: Any 
     check_arguments(args, kwargs)
     args, kwargs, factor = tuple(args or ()), kwargs or {}, scale_factor(scale)
     if isinstance(model.forward, ArrangedForward) and model.forward.takes_steps(args, kwargs):
-        return model.forward.step(args, kwargs, factor)
+        has_scaler = isinstance(scale, torch.amp.GradScaler) and scale.is_enabled()
+        return model.forward.step(args, kwargs, factor, has_scaler)
     loss = loss_of(model(*args, **kwargs))
     (loss if factor is None else loss * factor).backward()
     return loss.detach()

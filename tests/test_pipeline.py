@@ -74,6 +74,43 @@ def test_values_skip_stages_and_unused_or_frozen_parameters_get_no_gradient(mesh
     assert_steps_alike(model, mesh, pair_batches(), pipeline=0, microbatches=4, schedule="1f1b")
 
 
+def through(layers, x):
+    for layer in layers:
+        x = layer(x).tanh()
+    return x
+
+
+@ranks(2)
+def test_a_later_call_may_leave_out_one_use_of_a_tied_weight(mesh):
+    def forward(self, x, y, tied=True):
+        hidden = through(self.layers, x)
+        return F.mse_loss(F.linear(hidden, self.layers[0].weight) if tied else hidden, y)
+
+    (first, _), (second, _) = pair_batches()
+    batches = [(first, {}), (second, {"tied": False}), (first, {})]
+    twin = assert_steps_alike(Net(forward, layers=layers(4)), mesh, batches, pipeline=0, schedule="1f1b")
+    assert twin.layers[0].weight is not None
+
+
+@ranks(2)
+def test_a_head_that_the_first_call_does_not_use_is_beside_the_one_that_it_does(mesh):
+    def forward(self, x, y, task):
+        return F.mse_loss(self.heads[task](through(self.layers, x)), y)
+
+    batches = [(args, {"task": task}) for (args, _), task in zip(pair_batches(), (1, 0), strict=True)]
+    assert_steps_alike(Net(forward, heads=layers(2), layers=layers(4)), mesh, batches, pipeline=0, microbatches=2)
+
+
+@ranks(2)
+def test_a_stage_that_trains_nothing_runs_but_every_rank_refuses_a_scaler(mesh):
+    model, batches = regressor(), pair_batches()
+    model.net[:5].requires_grad_(False)
+    twin = assert_steps_alike(model, mesh, batches, pipeline=0, microbatches=2, schedule="1f1b")
+    autoplan.step(twin, *batches[0], scale=torch.amp.GradScaler("cpu", enabled=False))
+    with pytest.raises(autoplan.RunError, match="Rank 0 of the pipeline holds only frozen"):
+        autoplan.step(twin, *batches[0], scale=torch.amp.GradScaler("cpu"))
+
+
 SEQUENCE_PARALLEL = {"layers.*.attention_norm": ["S0", "S1"], "layers.*.mlp_norm": ["S0", "S1"]}
 TENSOR_PARALLEL = {"*.up_proj.weight": ["R", "S0"], "*.down_proj.weight": ["R", "S1"], "*.q_proj.weight": ["R", "S0"]}
 WAYS = {

@@ -74,13 +74,25 @@ class Balance:
         return float(np.diff(self.seconds[chosen]).max() / max(self.seconds[-1], 1e-30))
 
     def homes(self, room: Room) -> dict[str, int]:
-        """The first stage of each parameter. One that is never used goes with the parameter before it."""
+        """The first stage of each parameter.
+
+        One that this call does not use goes with a used one of the nearest module around it, the one before it if
+        there is one. Another task's head is then beside this task's.
+        """
         starts = [self.gaps[index].forward for index in self._choose(room)[1:-1]]
-        homes, stage = {}, 0
-        for node in self.graph.of_kind("parameter"):
-            if (use := self.outline.first_use.get(node.outputs[0])) is not None:
-                stage = int(np.searchsorted(starts, use, side="right"))
-            homes[node.label] = stage
+        parameters, uses = self.graph.of_kind("parameter"), self.outline.first_use
+        used = {
+            node.label: int(np.searchsorted(starts, uses[node.outputs[0]], side="right"))
+            for node in parameters
+            if node.outputs[0] in uses
+        }
+        # For each module, the stage of its latest used parameter so far, or else of its first.
+        nearest = {module: used[name] for name in reversed(used) for module in _modules_around(name)}
+        homes = {}
+        for name in (node.label for node in parameters):
+            if name in used:
+                nearest.update(dict.fromkeys(_modules_around(name), used[name]))
+            homes[name] = next((nearest[module] for module in _modules_around(name) if module in nearest), 0)
         return homes
 
     def _choose(self, room: Room) -> list[int]:
@@ -123,3 +135,9 @@ class Balance:
         path.reverse()
         slowest = max(costs(share)[i, j] for share, i, j in zip(room.in_flight, path, path[1:], strict=False))
         return unit * float(slowest) ** (1 / POWER), [int(allowed[index]) for index in path]
+
+
+def _modules_around(parameter: str) -> list[str]:
+    """The innermost first."""
+    path = parameter.split(".")
+    return [".".join(path[:depth]) for depth in reversed(range(len(path)))]

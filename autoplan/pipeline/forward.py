@@ -26,7 +26,7 @@ from autoplan.pipeline.residence import Residence, all_stages, move_in
 from autoplan.pipeline.reuse import first_plan, later_plan
 from autoplan.pipeline.schedules import Driver
 from autoplan.pipeline.seat import Seat
-from autoplan.pipeline.stock import watch_clipping
+from autoplan.pipeline.stock import refuse_ranks_with_nothing_to_unscale, watch_clipping
 from autoplan.plan import Plan
 from autoplan.runtime.accumulation import Accumulation
 from autoplan.runtime.batch import Batch
@@ -103,12 +103,14 @@ class ArrangedForward(ParallelForward):
         self._arrange(args, kwargs)
         return self.plan is not None and self.plan.pipeline is not None
 
-    def step(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], scale: Any) -> Tensor:
+    def step(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], scale: Any, has_scaler: bool) -> Tensor:
         if not torch.is_grad_enabled():
             raise RunError("autoplan.step computes gradients, so it cannot be called under torch.no_grad().")
         if foreign_hooks(self.model):
             raise RunError("With stages or microbatches, hooks on the model would not fire. Call them around the step.")
         captured, outputs = self._run_stages(args, kwargs, scale)
+        if has_scaler and self.residence:
+            refuse_ranks_with_nothing_to_unscale(captured.graph, self.residence.homes)
         return outputs[min(captured.backward_of)]
 
     def with_shells(self) -> AbstractContextManager[None]:

@@ -314,6 +314,8 @@ class _Divider:
         return self.known[key]
 
     def _why(self, node: Node, given: Sequence[Placement | None]) -> str:
+        if given.count(SUM) > 1:
+            return "combines two sums over the whole batch, as a loss that balances experts does"
         if SUM in given:
             return "needs a sum over the whole batch, as batch norm does"
         if not self.rules[node].sizes:

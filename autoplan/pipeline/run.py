@@ -92,12 +92,19 @@ class StepRun:
         self.weights.clear()
         pieces = {}
         # Every holder of a tied weight comes to it in the same order.
-        for name in sorted(self.sums):
-            parameter = self.sources["parameter", name]
-            moves = reductions(self.homes.layouts[name], self.arrangement.replicating)
-            piece = self.seat.rank.follow(self.sums.pop(name), self.shapes[name], moves)
-            pieces[name] = self._over_holders(name, piece).to(parameter.dtype).contiguous()
+        for name in sorted(self.program.trained):
+            if self.seat.index in self.homes.ranks(name):
+                total = self._over_holders(name, self._own_term(name))
+                pieces[name] = total.to(self.sources["parameter", name].dtype).contiguous()
         return pieces
+
+    def _own_term(self, name: str) -> Tensor:
+        """Zeros if this rank holds a tied weight that its stages do not read in this call."""
+        if name not in self.sums:
+            parameter = self.sources["parameter", name]
+            return parameter.new_zeros(parameter.shape, dtype=sum_dtype(parameter.dtype))
+        moves = reductions(self.homes.layouts[name], self.arrangement.replicating)
+        return self.seat.rank.follow(self.sums.pop(name), self.shapes[name], moves)
 
     def _over_holders(self, name: str, piece: Tensor) -> Tensor:
         """Added in one order everywhere, so that the copies of a tied weight stay equal."""

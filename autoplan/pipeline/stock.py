@@ -11,7 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from autoplan.errors import RunError
+from autoplan.graph import Graph
 from autoplan.pipeline.costs import sum_dtype
+from autoplan.pipeline.division import Homes
 from autoplan.pipeline.residence import Residence
 from autoplan.pipeline.seat import Seat
 from autoplan.torch_private import around_total_norm
@@ -59,3 +62,14 @@ def spread_overflow(pieces: Sequence[Tensor], seat: Seat) -> None:
         dist.all_reduce(finite, dist.ReduceOp.MIN, group)
     for piece in [piece for piece in pieces if piece.numel()][:1]:
         piece.view(-1)[:1].masked_fill_(finite == 0, math.nan)
+
+
+def refuse_ranks_with_nothing_to_unscale(graph: Graph, homes: Homes) -> None:
+    """`GradScaler` would fail on those ranks alone, and the others would wait for them."""
+    sources = (node.leader for node in graph.of_kind("gradient") if node.leader)
+    busy = {rank for node in sources if node.kind == "parameter" for rank in homes.ranks(node.label)}
+    if idle := [rank for rank in range(homes.arrangement.ranks) if rank not in busy]:
+        raise RunError(
+            f"Rank {idle[0]} of the pipeline holds only frozen or unused parameters, and GradScaler cannot step an "
+            "optimizer that has no gradients. Train a parameter in each stage, or use bf16, which needs no scaler."
+        )
