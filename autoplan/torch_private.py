@@ -26,6 +26,8 @@ without_dispatch_modes = _disable_current_modes
 functional_collectives = torch.ops._c10d_functional
 # A stock optimizer collects a group's tensors in lists with this method, and then updates what is in them.
 COLLECT_METHOD = "_init_group"
+# L-BFGS reads all gradients as one vector with the first, and adds such a vector to the parameters with the second.
+GRADIENT_VECTOR_METHOD, ADD_VECTOR_METHOD = "_gather_flat_grad", "_add_grad"
 
 
 @contextmanager

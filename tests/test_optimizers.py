@@ -84,6 +84,25 @@ def test_with_groups_a_schedule_and_clipping(slow, mesh):
         )
 
 
+@ranks(2, 2)
+def test_lbfgs(mesh):
+    model, x = build().double(), torch.randn(5, 6).double()
+    twin = parallel_twin(model, mesh, pins=PINS)
+    for search in (None, "strong_wolfe"):
+        results = []
+        for net in (twin, model):
+            optimizer = optim.LBFGS(net.parameters(), lr=0.5, max_iter=3, line_search_fn=search)
+
+            def closure(net=net):
+                net.zero_grad()
+                (loss := net(x)).backward()
+                return loss
+
+            results.append(([optimizer.step(closure) for _ in range(2)], whole(net)))
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+        assert results[0][0][1] < results[0][0][0]
+
+
 @ranks(2)
 def test_a_closure_and_parameters_outside_the_model(mesh):
     model, x = build(), torch.randn(4, 6)

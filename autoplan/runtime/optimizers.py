@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autoplan.errors import RunError
+from autoplan.runtime import lbfgs
 from autoplan.torch_private import COLLECT_METHOD, dtensor_like, local_tensor
 
 # The parameters that DTensors have replaced, with their names.
@@ -47,21 +49,26 @@ def _is_like(parameter: DTensor, tensor: DTensor) -> bool:
 
 
 def before_step(optimizer: optim.Optimizer, *_: Any) -> None:
-    is_ours = False
+    is_ours, is_lbfgs = False, isinstance(optimizer, optim.LBFGS)
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            if isinstance(parameter, DTensor) and mesh_of(parameter) is not None:
+            if isinstance(parameter, DTensor) and (mesh := mesh_of(parameter)) is not None:
                 is_ours = True
-                _follow(parameter, optimizer.state.get(parameter, {}))
+                if is_lbfgs and parameter.device_mesh.size() < mesh.size():
+                    raise RunError("L-BFGS needs all parameters at once, and a pipeline's stages each have their own.")
+                _follow(parameter, {} if is_lbfgs else optimizer.state.get(parameter, {}))
             elif parameter in _replaced:
                 raise RunError(
                     f"This optimizer was built before parallelize, so it holds the old {_replaced[parameter]!r} "
                     "and would train nothing. Build it afterwards."
                 )
-    if is_ours and (collect := _COLLECTORS.get(type(optimizer))) and COLLECT_METHOD not in vars(optimizer):
+    for name, method in _METHODS.get(type(optimizer), {}).items() if is_ours else ():
         # A cycle would keep a discarded optimizer's state in memory.
-        reference = weakref.ref(optimizer)
-        setattr(optimizer, COLLECT_METHOD, lambda *args: collect(reference(), *args))
+        vars(optimizer).setdefault(name, partial(_call_on, weakref.ref(optimizer), method))
+
+
+def _call_on(optimizer: weakref.ref[optim.Optimizer], method: Callable[..., Any], *args: Any) -> Any:
+    return method(optimizer(), *args)
 
 
 def after_step(optimizer: optim.Optimizer, *_: Any) -> None:
@@ -121,10 +128,13 @@ def _whole(x: Any) -> Any:
     return x.full_tensor() if isinstance(x, DTensor) else x
 
 
-_COLLECTORS: dict[type, Callable[..., Any]] = {
-    **dict.fromkeys((optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam), _collect_pieces),
-    **dict.fromkeys(
-        (optim.SGD, optim.ASGD, optim.RMSprop, optim.Rprop, optim.Adadelta, optim.Adagrad), _collect_pieces
-    ),
-    **dict.fromkeys((optim.Adafactor, optim.Muon), _step_on_wholes),
+_ELEMENTWISE = (
+    *(optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.SGD, optim.ASGD, optim.RMSprop, optim.Rprop, optim.Adadelta, optim.Adagrad),
+)
+# The methods that we replace in each stock optimizer.
+_METHODS: dict[type, dict[str, Callable[..., Any]]] = {
+    **{kind: {COLLECT_METHOD: _collect_pieces} for kind in _ELEMENTWISE},
+    **{kind: {COLLECT_METHOD: _step_on_wholes} for kind in (optim.Adafactor, optim.Muon)},
+    optim.LBFGS: lbfgs.METHODS,
 }
