@@ -24,8 +24,8 @@ QUICK = {"t5"}
 # By batch norm, by a contrastive loss, or by a loss that balances the experts.
 COUPLED = {"resnet", "mobilenet_v2", "segformer", "clip", "siglip", "mixtral", "qwen2_moe", "qwen3_moe", "olmoe"}
 COUPLED |= {"gpt_oss", "granitemoe"}
-# For all that is known, as the backward of EmbeddingBag has no rule.
-COUPLED |= {"dlrm"}
+# For all that is known, as CTC loss and the backward of EmbeddingBag have no rule.
+COUPLED |= {"wav2vec2", "dlrm"}
 
 
 def run(nodes, source, tensors):

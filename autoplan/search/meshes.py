@@ -113,10 +113,10 @@ class _Search:
             possible = (each for each in found if each.parts == 1 or not self.coupling)
             if (smallest := min(possible, key=lambda each: guesses[each].least_bytes)) not in self.misfits:
                 self._try(smallest, guesses[smallest], alone=False)
-        if self.best is None:
-            raise self._failure()
         if self.coupling and self.homes is None:
             self.notice = f"The batch is not cut into microbatches, because {self.coupling}."
+        if self.best is None:
+            raise self._failure()
         others = sorted(
             self.others.values(), key=lambda other: (other.step_time_s or math.inf, not other.peak_memory_bytes)
         )
@@ -192,7 +192,8 @@ class _Search:
 
     def _failure(self) -> Exception:
         if self.misfits:
-            return min(self.misfits.values(), key=lambda error: error.needed_bytes)
+            nearest = min(self.misfits.values(), key=lambda error: error.needed_bytes)
+            return DoesNotFitError(f"{nearest}\n{self.notice}", nearest.needed_bytes) if self.notice else nearest
         if self.coupling and not self.refusals:
             return InputError(
                 f"The batch cannot be cut into microbatches without changing the result: {self.coupling}. "
