@@ -190,6 +190,32 @@ def test_a_loss_is_planned_with_the_model_and_logits_are_never_gathered(inputs, 
     torch.testing.assert_close(copy.deepcopy(twin)(mine[0], target=mine[1]), loss(model(x), y))
 
 
+class Times:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, x, target=0):
+        return (x - target).square().sum() * self.factor
+
+
+@ranks(2)
+def test_a_callables_settings_and_a_patched_forward_take_effect_between_calls(mesh):
+    model, x = (
+        Net(lambda m, x: m.times(m.act(m.a(x))), a=nn.Linear(4, 4), act=nn.Tanh(), times=Times(1.0)),
+        torch.ones(2, 4),
+    )
+    twin = parallel_twin(model, mesh, loss=(loss := Times(1.0)))
+    changes = [
+        lambda m: None,
+        lambda m: setattr(m.times, "factor", 3.0),
+        lambda m: setattr(m.act, "forward", torch.cos),
+        lambda m: setattr(loss, "factor", 0.5),
+    ]
+    for change in changes:
+        change(twin), change(model)
+        torch.testing.assert_close(twin(x, target=x), loss(model(x), x))
+
+
 def test_a_loss_needs_the_name_target():
     class Own(nn.Linear):
         def forward(self, x, target=None):

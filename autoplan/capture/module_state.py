@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import enum
+import functools
 import logging
 import types
 from collections import deque
@@ -28,7 +29,8 @@ _TORCH_ATTRIBUTES = frozenset(vars(nn.Module())) - {"training"} | {"forward"}
 # A parallel model gains these methods after its first trace.
 _ADDED_METHODS = ("no_sync", "generate", "save_pretrained")
 _PLAIN = frozenset({bool, int, float, str, type(None)})
-_OPAQUE = (enum.Enum, types.ModuleType, logging.Logger, torch.optim.Optimizer, DeviceMesh)
+_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
+_OPAQUE = (enum.Enum, types.ModuleType, logging.Logger, torch.optim.Optimizer, DeviceMesh, *_FUNCTIONS)
 
 Table = dict[Any, Any] | list[Any] | deque[Any]
 # A table's name, and a key in it; or None for the whole of a list.
@@ -86,8 +88,12 @@ def read_state(model: nn.Module) -> ModuleState:
             for key, item in table.items():
                 if key not in _TORCH_ATTRIBUTES and not (key in _ADDED_METHODS and callable(item)):
                     state.add(prefix + key, item, is_parameter=index == 0)
-    state.key += [(prefix, (type(module), module is model or len(foreign_hooks(module)))) for prefix, module in modules]
+    state.key += [(prefix, (type(module), module is model or _patches(module))) for prefix, module in modules]
     return state
+
+
+def _patches(module: nn.Module) -> tuple[int, Constant]:
+    return len(foreign_hooks(module)), Constant(vars(module).get("forward"))
 
 
 def argument_tables(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Table]:
@@ -104,8 +110,16 @@ def describe(tensor: torch.Tensor) -> tuple[Any, ...]:
 def _table_of(item: Any) -> Table | None:
     if isinstance(item, (dict, list, deque)):
         return item
-    attributes = None if callable(item) or isinstance(item, _OPAQUE) else getattr(item, "__dict__", None)
-    return attributes if isinstance(attributes, dict) else None
+    attributes = None if isinstance(item, _OPAQUE) else getattr(item, "__dict__", None)
+    if not isinstance(attributes, dict) or (callable(item) and not _are_settings(attributes)):
+        return None
+    return attributes
+
+
+def _are_settings(attributes: Mapping[str, Any]) -> bool:
+    """Those of a schedule or a loss, and not the caches of a kernel or a tokenizer."""
+    kinds = (*_PLAIN, tuple, np.generic, torch.Tensor)
+    return bool(attributes) and all(isinstance(item, kinds) for item in attributes.values())
 
 
 def _entries(table: Table) -> list[tuple[Any, Any]]:

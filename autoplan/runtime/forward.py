@@ -126,8 +126,8 @@ class ParallelForward:
             ("an argument", call.skeleton),
             *state.key,
         ]
-        if isinstance(self.maker.options.loss, nn.Module):
-            signature.append(("the loss", read_state(self.maker.options.loss).key))
+        if (loss := self.maker.options.loss) is not None:
+            signature.append(("the loss", _settings_of(loss)))
         tables = {"parameter": state.parameters, "buffer": state.buffers, "input": call.tensors}
         return signature, {(kind, name): tensor for kind, table in tables.items() for name, tensor in table.items()}
 
@@ -194,6 +194,14 @@ class ParallelForward:
                 self.stored = self.stored.moved(self.model, self.maker.layouts)
         self.variants.add(variant)
         return variant
+
+
+def _settings_of(loss: Callable[..., Any]) -> Signature:
+    if isinstance(loss, nn.Module):
+        return read_state(loss).key
+    state = ModuleState()
+    state.add("loss", loss)
+    return state.key
 
 
 def _is_nested(model: nn.Module) -> bool:
