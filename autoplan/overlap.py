@@ -6,6 +6,7 @@ Time is counted in slots: each matmul, convolution or attention ends one.
 from __future__ import annotations
 
 import math
+import operator
 
 import torch
 
@@ -29,6 +30,13 @@ def usual_lookahead(graph: Graph) -> int:
 
 
 def program_order(graph: Graph, sharding: Sharding) -> list[Step]:
+    """The list is shared, and must not be changed."""
+    if graph not in sharding.orders:
+        sharding.orders[graph] = _ordered(graph, sharding)
+    return sharding.orders[graph]
+
+
+def _ordered(graph: Graph, sharding: Sharding) -> list[Step]:
     merged = bucketed(graph, sharding, schedule(graph, sharding))
     if not sharding.lookahead:
         return merged.steps
@@ -47,22 +55,28 @@ def _overlapped(merged: Bucketed, steps: list[Step], lookahead: int) -> list[Ste
     waits: dict[int, float] = {}
 
     due: dict[Held, float] = {}
-    for index, step in reversed(list(enumerate(steps))):
+    for index in reversed(range(len(steps))):
+        step = steps[index]
         if step.inputs and step.outputs and step.outputs[0].value in weights:
             starts[index] = min([starts[index], *(due[held] for held in step.outputs if held in due)])
             if _is_collective(step):
                 waits[index] = starts[index]
                 starts[index] -= lookahead + 1
         for held in step.inputs:
-            due[held] = min(due.get(held, math.inf), starts[index])
+            if held.value in weights:
+                due[held] = min(due.get(held, math.inf), starts[index])
 
     ready: dict[Held, float] = {}
+    movable: set[int] = set()
     for index, step in enumerate(steps):
-        if any(held.value in gradients for held in step.inputs):
+        values = {held.value for held in step.inputs}
+        if not gradients.isdisjoint(values):
             done = starts[index] = max([starts[index], *(ready[held] for held in step.inputs if held in ready)])
             if _is_collective(step):
                 done = waits[index] = done + lookahead
             ready.update(dict.fromkeys(step.outputs, done))
+        if values and not values - weights - gradients:
+            movable.add(index)
 
     placed = [(starts[i], i, step._replace(part="start") if i in waits else step) for i, step in enumerate(steps)]
     for index, slot_of_wait in waits.items():
@@ -71,11 +85,10 @@ def _overlapped(merged: Bucketed, steps: list[Step], lookahead: int) -> list[Ste
         inputs = step.outputs if step.move and step.move.kind == "all_reduce" else step.inputs + step.outputs
         placed.append((slot_of_wait, index, step._replace(part="wait", inputs=inputs, outputs=())))
     ordered: list[Step] = []
-    for _, _, step in sorted(placed, key=lambda entry: entry[:2]):
+    for _, index, step in sorted(placed, key=operator.itemgetter(0, 1)):
         # What has moved belongs to the moment of the step before it.
-        values = (held.value for held in step.inputs)
-        may_have_moved = step.inputs and all(v in weights or v in gradients for v in values)
-        ordered.append(step._replace(moment=ordered[-1].moment) if may_have_moved and ordered else step)
+        has_moved = index in movable and ordered and step.moment is not ordered[-1].moment
+        ordered.append(step._replace(moment=ordered[-1].moment) if has_moved else step)
     return ordered
 
 

@@ -6,7 +6,7 @@ The estimate and the lowered program both read this order, so what is costed is 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from autoplan.graph import Graph, Node, Value
@@ -61,6 +61,8 @@ class Sharding:
     lookahead: int = 0
     # For each mesh axis, the most that small collectives of weights, or of gradients, carry together.
     bucket_bytes: tuple[int, ...] = ()
+    # Its program order, once known. A finished plan's is read many times.
+    orders: dict[Graph, list[Step]] = field(default_factory=dict, init=False, compare=False, repr=False)
 
 
 class Held(NamedTuple):

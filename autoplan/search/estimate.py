@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +45,8 @@ def step_times(
     reruns = set(graph.reruns.values())
     clock, link_free, arrival = 0.0, {False: 0.0, True: 0.0}, {}
     traffic, launches = fused_traffic(steps, machine) if machine.fused else {}, 0
+    # Most steps are like an earlier one.
+    known: dict[Hashable, tuple[float, float]] = {}
     for index, (node, move, inputs, outputs, _, part) in enumerate(steps):
         if move is None:
             cause = "optimizer" if node.kind == "gradient" else "recompute" if node in reruns else "compute"
@@ -54,7 +56,10 @@ def step_times(
                 cause, exchanging = "communication", 0.0
             else:
                 strategy = sharding.strategies[node]
-                time, exchanging = machine.node_time(node, strategy), machine.exchange_time(node, strategy)
+                key: Hashable = (node.signature, node.leader and node.leader.kind, strategy.inputs, strategy.outputs)
+                if key not in known:
+                    known[key] = machine.node_time(node, strategy), machine.exchange_time(node, strategy)
+                time, exchanging = known[key]
             if index in traffic:
                 time = min(time, kernel_time(machine.cluster, Streaming(traffic[index]))) if traffic[index] else 0.0
             launches += time > 0 and cause != "optimizer"
@@ -66,7 +71,9 @@ def step_times(
             continue
         began, target = clock, (inputs + outputs)[-1]
         if part != "wait":
-            copying, sending = machine.move_time(target.value, move)
+            if (key := (target.value.shape, target.value.dtype, move)) not in known:
+                known[key] = machine.move_time(target.value, move)
+            copying, sending = known[key]
             launches += (copying > 0) + (sending > 0)
             clock = arrival[target] = clock + copying
             if sending:

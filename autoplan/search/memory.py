@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -64,65 +65,91 @@ def walk(graph: Graph, steps: list[Step], machine: Machine, history: list[dict[C
 
     `history`, if given, is filled with what is held at each step, and last in the optimizer's.
     """
-    owner: dict[Held, Held] = {}
-    last_use: dict[Held, int] = {}
-    causes: dict[Held, Cause] = {}
-    live: Counter[Cause] = Counter({"activations": runtime_bytes(graph)})
     trained = trained_parameters(graph)
-    for index, (node, move, inputs, outputs, _, _) in enumerate(steps):
-        if node.outlives_step and move is None:
-            live += resident_bytes(machine, node, outputs[0].state.layout, node in trained)
-        is_view = node.is_view and move is None
-        for output in outputs:
-            owner[output] = owner[inputs[0]] if is_view else output
-            if not is_view and (move or not node.outlives_step):
-                causes[output] = _cause(graph, output.value)
-        stays = move is None and node.kind in ("output", "lazy output", "gradient", "update")
-        stays &= not (machine.in_flight and node.kind == "gradient")
-        for held in inputs + outputs:
-            last_use[owner[held]] = max(last_use.get(owner[held], 0), len(steps) if stays else index)
-        if stays and node.kind == "gradient" and owner[inputs[0]] in causes:
-            causes[owner[inputs[0]]] = "gradients"
-
-    kept = _kept(steps, causes, last_use, machine)
-    if machine.in_flight > 1:
-        live += {cause: (machine.in_flight - 1) * size for cause, size in kept.items()}
+    stored = [step for step in steps if step.move is None and step.node.outlives_step]
+    live: Counter[Cause] = Counter({"activations": runtime_bytes(graph)})
+    for step in stored:
+        live.update(resident_bytes(machine, step.node, step.outputs[0].state.layout, step.node in trained))
+    made: list[list[_Block]] = [[] for _ in steps]
+    freed: list[list[_Block]] = [[] for _ in range(len(steps) + 1)]
+    turn = next((index for index, step in enumerate(steps) if step.moment.backward), len(steps))
+    kept = 0
+    for block in _blocks(graph, steps, machine):
+        made[block.first].append(block)
+        freed[block.last].append(block)
+        if machine.in_flight and block.first < turn <= block.last:
+            kept += block.size
+            live[block.cause] += (machine.in_flight - 1) * block.size
 
     by_node: dict[Node, int] = {}
-    peak, at_peak = -1, live
-    for index, (node, move, inputs, outputs, moment, part) in enumerate(steps):
-        for held in outputs:
-            if held in causes:
-                live[causes[held]] += machine.nbytes(held.value, held.state.layout)
-        scratch = machine.scratch_bytes(inputs[0].value, move) if move and part != "start" else 0
-        if move is None:
-            shapes = [machine.local(held.value, held.state.layout) for held in inputs]
-            scratch = temporary_bytes(node, shapes, machine.steps_all_at_once)
-        total = live.total() + scratch
-        by_node[moment] = max(by_node.get(moment, 0), total)
+    total, peak, at_peak = live.total(), -1, dict(live)
+    for step, scratch, new, dead in zip(steps, _scratch(steps, machine), made, freed, strict=False):
+        for block in new:
+            live[block.cause] += block.size
+            total += block.size
+        if total + scratch > by_node.setdefault(step.moment, 0):
+            by_node[step.moment] = total + scratch
         if history is not None:
             history.append({**live, "activations": live["activations"] + scratch})
-        if total > peak:
-            peak, at_peak = total, live + Counter[Cause]({"activations": scratch})
-        for held in {owner[held] for held in inputs + outputs}:
-            if last_use[held] == index and held in causes:
-                live[causes[held]] -= machine.nbytes(held.value, held.state.layout)
-    pieces = [step.outputs[0] for step in steps if step.node in trained and step.move is None]
+        if total + scratch > peak:
+            peak, at_peak = total + scratch, {**live, "activations": live["activations"] + scratch}
+        for block in dead:
+            live[block.cause] -= block.size
+            total -= block.size
+    pieces = [step.outputs[0] for step in stored if step.node in trained]
     live["optimizer temporaries"] = machine.optimizer_temporaries([(held.value, held.state.layout) for held in pieces])
     by_node[OPTIMIZER_STEP] = live.total()
     if history is not None:
         history.append(dict(live))
-    return Usage(by_node, dict(at_peak if peak >= live.total() else live), kept.total())
+    return Usage(by_node, at_peak if peak >= live.total() else dict(live), kept)
 
 
-def _kept(steps: list[Step], causes: dict[Held, Cause], last_use: dict[Held, int], machine: Machine) -> Counter[Cause]:
-    turn = next((index for index, step in enumerate(steps) if step.moment.backward), len(steps))
-    kept: Counter[Cause] = Counter()
-    for step in steps[:turn] if machine.in_flight else ():
-        for held in step.outputs:
-            if held in causes and turn <= last_use[held]:
-                kept[causes[held]] += machine.nbytes(held.value, held.state.layout)
-    return kept
+@dataclass(slots=True)
+class _Block:
+    """The memory of a tensor and its views, and the steps that make it and last use it."""
+
+    size: int
+    cause: Cause
+    first: int
+    last: int
+
+
+def _blocks(graph: Graph, steps: list[Step], machine: Machine) -> list[_Block]:
+    blocks: list[_Block] = []
+    block_of: dict[Held, _Block | None] = {}
+    staying = {"output", "lazy output", "update"} | (set() if machine.in_flight else {"gradient"})
+    for index, (node, move, inputs, outputs, _, _) in enumerate(steps):
+        stays = move is None and node.kind in staying
+        for held in inputs:
+            if block := block_of[held]:
+                block.last = len(steps) if stays else max(block.last, index)
+                if stays and node.kind == "gradient":
+                    block.cause = "gradients"
+        if move is None and (node.is_view or node.outlives_step):
+            block_of.update(dict.fromkeys(outputs, block_of[inputs[0]] if inputs else None))
+            continue
+        for held in outputs:
+            value, state = held
+            block_of[held] = block = _Block(machine.nbytes(value, state.layout), _cause(graph, value), index, index)
+            blocks.append(block)
+    return blocks
+
+
+def _scratch(steps: list[Step], machine: Machine) -> Iterator[int]:
+    """What each step holds only while it runs. Most steps are like an earlier one."""
+    known: dict[Hashable, int] = {}
+    for node, move, inputs, _, _, part in steps:
+        if part == "start" or (move is None and node.is_view):
+            yield 0
+            continue
+        value = inputs[0].value if move else None
+        key = (value.shape, value.dtype, move) if value else (node.signature, *[held.state for held in inputs])
+        if key not in known and move and value:
+            known[key] = machine.scratch_bytes(value, move)
+        elif key not in known:
+            shapes = [machine.local(held.value, held.state.layout) for held in inputs]
+            known[key] = temporary_bytes(node, shapes, machine.steps_all_at_once)
+        yield known[key]
 
 
 def _cause(graph: Graph, value: Value) -> Cause:
