@@ -118,7 +118,7 @@ def _table_of(item: Any) -> Table | None:
 
 def _are_settings(attributes: Mapping[str, Any]) -> bool:
     """Those of a schedule or a loss, and not the caches of a kernel or a tokenizer."""
-    kinds = (*_PLAIN, tuple, np.generic, torch.Tensor)
+    kinds: tuple[type, ...] = (*_PLAIN, tuple, np.generic, torch.Tensor)
     return bool(attributes) and all(isinstance(item, kinds) for item in attributes.values())
 
 
