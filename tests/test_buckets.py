@@ -48,3 +48,10 @@ def test_the_buckets_that_run_are_those_in_the_plan_also_beside_uneven_pieces(me
         twin(x).sum().backward()
     plan = autoplan.get_plan(twin)
     assert sum(n for (_, axis, _), n in ran.seen.items() if axis == 0) == count(plan) < 2 * len(plan.parameters)
+
+
+def test_buckets_do_not_undo_what_fsdp_saves():
+    model, x = mlp(*[128] * 33).to("meta"), torch.empty(8, 128)
+    ddp, fsdp = (autoplan.make_plan(model, (8,), (x,), cluster="cpu", strategy=name) for name in ("ddp", "fsdp"))
+    assert count(ddp) <= 2 < count(fsdp)
+    assert fsdp.estimate.peak_memory_bytes < ddp.estimate.peak_memory_bytes / 3

@@ -12,6 +12,7 @@ from autoplan.schedule import Move, Sharding, Step
 from autoplan.search.costs import Machine
 from autoplan.search.estimate import step_times, with_host_wait
 from autoplan.search.memory import walk
+from autoplan.search.recipes import RECIPES
 from cost_models import collective_time
 
 # A full bucket spends this many times as long on its bytes as on latency: at most, and at least.
@@ -23,15 +24,16 @@ LARGEST_BUCKET = 256 * 2**20
 _DIVISORS = (1, 4, 16)
 
 
-def bucket_sizes(graph: Graph, machine: Machine) -> tuple[int, ...]:
-    """For each mesh axis."""
+def bucket_sizes(graph: Graph, machine: Machine, strategy: str = "auto") -> tuple[int, ...]:
+    """For each mesh axis. A recipe that shards weights is there to save memory, and must not hold most at once."""
+    lean = strategy in RECIPES and RECIPES[strategy].zero_stage > 0
     total, sizes = sum(node.outputs[0].nbytes() for node in graph.of_kind("parameter")), []
     usual = total / (USUAL_BUCKETS if machine.cluster.collectives.overlaps else 1)
     for group in machine.groups:
         latency, full = (collective_time(machine.cluster, "all_reduce", size, group) for size in (0, LARGEST_BUCKET))
         in_one_latency = latency * LARGEST_BUCKET / (full - latency) if full > latency else 0
         size = min(max(usual, FEWEST_LATENCIES * in_one_latency), MOST_LATENCIES * in_one_latency)
-        sizes.append(int(min(size, FEWEST_MEMBERS * total, LARGEST_BUCKET)))
+        sizes.append(int(min(size, total / USUAL_BUCKETS if lean else FEWEST_MEMBERS * total, LARGEST_BUCKET)))
     return tuple(sizes)
 
 
@@ -46,9 +48,11 @@ def shared_move_time(machine: Machine, value: Value, move: Move, sizes: tuple[in
     return min(alone, (2 * packed / machine.cluster.device.memory_bandwidth, sending), key=sum)
 
 
-def with_buckets(graph: Graph, sharding: Sharding, machine: Machine, limit: float | None) -> Sharding:
+def with_buckets(
+    graph: Graph, sharding: Sharding, machine: Machine, limit: float | None, strategy: str = "auto"
+) -> Sharding:
     """The sharding with the largest buckets that fit, if they make it faster."""
-    sharding = _merged(graph, sharding, machine, limit or math.inf)
+    sharding = _merged(graph, sharding, machine, limit or math.inf, bucket_sizes(graph, machine, strategy))
     if machine.cluster.device.multiprocessors > 1 or machine.cluster.collectives.overlaps:
         return sharding
     # A CPU hides no traffic, but a rank that starts a collective and goes on need not wait for a slower one.
@@ -57,8 +61,8 @@ def with_buckets(graph: Graph, sharding: Sharding, machine: Machine, limit: floa
     return unblocked if fits else sharding
 
 
-def _merged(graph: Graph, sharding: Sharding, machine: Machine, limit: float) -> Sharding:
-    sizes, alone = bucket_sizes(graph, machine), None
+def _merged(graph: Graph, sharding: Sharding, machine: Machine, limit: float, sizes: tuple[int, ...]) -> Sharding:
+    alone = None
     for divisor in _DIVISORS:
         trial = replace(sharding, bucket_bytes=tuple(size // divisor for size in sizes))
         if not _may_merge(graph, trial):

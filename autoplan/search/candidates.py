@@ -36,9 +36,9 @@ class Candidate:
             return walk(self.space.graph, program_order(self.space.graph, self.sharding), self.space.machine)
 
     @progress.phase("estimating")
-    def finished(self, memory: float) -> Sharding:
+    def finished(self, memory: float, strategy: str = "auto") -> Sharding:
         """As it will run."""
-        return with_buckets(self.space.graph, self.sharding, self.space.machine, memory)
+        return with_buckets(self.space.graph, self.sharding, self.space.machine, memory, strategy)
 
     def within(self, layered: Space) -> Candidate:
         """The same plan, in a space that was made around it."""

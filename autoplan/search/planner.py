@@ -82,7 +82,7 @@ class Planner:
         return Limits(self.limit or math.inf, time.monotonic() + seconds, self.options.gap, effort)
 
     def _finish(self, outcome: Outcome, limits: Limits) -> Plan:
-        plan = self.plan_of(outcome.best.finished(limits.memory), self._report(outcome))
+        plan = self.plan_of(outcome.best.finished(limits.memory, self.options.strategy), self._report(outcome))
         if self.options.strategy != "auto" or outcome.best.overshoot(limits.memory) > HOPELESS * limits.memory:
             return plan
         return self._or_a_recipe(plan, outcome, limits._replace(deadline=math.inf))
@@ -101,7 +101,7 @@ class Planner:
             with progress.phase("trying recipes"):
                 rival = self.space(name)
                 found = self._fitting(rival, limits, wanted) if least_compute(rival) < wanted else None
-            if found is not None and self._step_time(sharding := found.best.finished(limits.memory)) < to_beat:
+            if found is not None and self._step_time(sharding := found.best.finished(limits.memory, name)) < to_beat:
                 bound = searched.bound if searched.bound <= found.best.cost else least_compute(space)
                 why = searched.cut_short or f"the {name} recipe, which beat the ILP's optimum"
                 plan = self.plan_of(

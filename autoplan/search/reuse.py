@@ -71,10 +71,11 @@ def follow_precedent(planner: Planner, precedents: Sequence[Precedent]) -> Plan 
 
 def _carried_over(planner: Planner, plan: Plan) -> tuple[Plan, list[str]]:
     """The plan here, and the names of the nodes that had to change."""
-    sharding, changed = transfer(planner.space(fold=False), plan.program)
+    space = planner.space(fold=False)
+    sharding, changed = transfer(space, plan.program)
     if not planner.target.cluster.collectives.overlaps:
         sharding = replace(sharding, lookahead=0)
-    sharding = with_buckets(planner.graph, sharding, planner.machine(), planner.limit)
+    sharding = with_buckets(planner.graph, sharding, space.machine, planner.limit, planner.options.strategy)
     return _unproven(planner.plan_of(sharding, plan.solver), "sizes"), [node.label or node.name for node in changed]
 
 

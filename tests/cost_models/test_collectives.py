@@ -115,7 +115,8 @@ def test_more_bytes_take_longer_and_one_message_beats_two(preset, kind, shape, n
 
 
 def test_an_all_gather_can_be_as_slow_as_an_all_reduce():
-    cpu = with_overrides(load_cluster("cpu"), {"collectives": {"all_gather_factor": 2, "native_reduce_scatter": True}})
+    tuning = {"all_gather_factor": 2, "native_reduce_scatter": True, "launch_time": 0}
+    cpu = with_overrides(load_cluster("cpu"), {"collectives": tuning})
     gather, reduce, scatter = (
         collective_time(cpu, kind, 2**24, Group(4, 1)) for kind in ("all_gather", "all_reduce", "reduce_scatter")
     )
