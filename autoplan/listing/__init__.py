@@ -46,7 +46,8 @@ def program_source(
 
 def _has_gradients(plan: Plan) -> bool:
     parts = plan.pipeline.plans if plan.pipeline else [plan]
-    return any(name.startswith("gradient:") for part in parts for name in part.program.strategies)
+    # A stage numbers its gradients, and a whole graph names them.
+    return any(name.startswith(("gradient:", "gradient_")) for part in parts for name in part.program.strategies)
 
 
 def _stages_source(planner: Planner, plan: Plan, coordinate: Shape, device: torch.device) -> str:
