@@ -161,7 +161,7 @@ def test_a_pin_has_its_price(run, tmp_path):
     free, pinned = autoplan.Plan.load(path), autoplan.Plan.load(tmp_path / "pinned.json")
     assert [each.name for each in free.alternatives] == ["ddp", "zero1", "zero2", "fsdp", "tp"]
     assert pinned.alternatives == [Alternative.of("without pins", free)]
-    price = re.search(r"The pins are predicted to cost \S+ [mu]s a step \((\S+)%\), most of it in exposed comm.*", out)
+    price = re.search(r"The pins are predicted to cost \S+ [mu]s a step \((\S+)%\), above all in exposed comm.*", out)
     assert float(price[1]) == pytest.approx(
         100 * (pinned.estimate.step_time_s / free.estimate.step_time_s - 1), abs=0.1
     )

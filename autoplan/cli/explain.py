@@ -87,5 +87,7 @@ def _with_model(plan: Plan, origin: Origin, pins: dict[str, Any], recipes: bool,
     others = question.with_recipes(options) if recipes else {}
     if not pins:
         return beside(plan, others), ""
-    pinned = beside(question.plan(options | {"pins": plan.settings.pins | pins}), {UNPINNED: plan} | others)
-    return pinned, f"{paragraphs(price_of_pins(pinned))}\n\n{differences(('saved', 'pinned'), plan, pinned)}"
+    pinned = question.plan(options | {"pins": plan.settings.pins | pins})
+    price = paragraphs(price_of_pins(beside(pinned, {UNPINNED: plan})))
+    pinned = beside(pinned, {"saved" if plan.settings.pins else UNPINNED: plan} | others)
+    return pinned, f"{price}\n\n{differences(('saved', 'pinned'), plan, pinned)}"

@@ -76,5 +76,9 @@ class Question:
 def beside(plan: Plan, others: Mapping[str, Plan]) -> Plan:
     """The plan, with the others' predictions as its alternatives."""
     kept = [each for each in plan.alternatives if each.name not in others]
-    added = [Alternative.of(name, other) for name, other in others.items() if other is not plan]
+    added = [Alternative.of(name, other) for name, other in others.items() if not _is_same(other, plan)]
     return plan.model_copy(update={"alternatives": kept + added})
+
+
+def _is_same(a: Plan, b: Plan) -> bool:
+    return (a.settings, a.estimate) == (b.settings, b.estimate)

@@ -82,7 +82,7 @@ def _modules(profiles: Sequence[Profile], microbatches: int) -> list[ModuleCost]
     for module in (module for profile in profiles for module in profile.modules):
         modules.setdefault(module.name, module)
         for cause, time in module.time_s.items():
-            seconds[module.name][cause] += microbatches * time
+            seconds[module.name][cause] += time if cause == "optimizer" else microbatches * time
     return [module.model_copy(update={"time_s": dict(seconds[name])}) for name, module in modules.items()]
 
 

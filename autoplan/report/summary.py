@@ -48,7 +48,7 @@ def explanation(plan: Plan) -> str:
 def title(plan: Plan) -> str:
     model = f"{plan.origin.model} on " if plan.origin else ""
     shape = " x ".join(map(str, plan.mesh.shape))
-    return f"Plan ({plan.settings.strategy}) for {model}{shape} devices of {plan.cluster.name}"
+    return f"Plan ({plan.settings.strategy}) for {model}{shape} device{'s' * (shape != '1')} of {plan.cluster.name}"
 
 
 def figures(plan: Plan, with_causes: bool = False) -> dict[str, str]:
@@ -78,7 +78,7 @@ def price_of_pins(plan: Plan) -> list[str]:
     cause = max(plan.estimate.time_s, key=lambda c: plan.estimate.time_s[c] - free.time_s.get(c, 0), default="")
     percent = f" ({slower / free.step_time_s:.1%})" if free.step_time_s else ""
     return [
-        f"The pins are predicted to cost {format_seconds(slower)} a step{percent}, most of it in "
+        f"The pins are predicted to cost {format_seconds(slower)} a step{percent}, above all in "
         f"{tables.cause_name(cause)}, and the plan takes {memory} memory with them."
     ]
 

@@ -125,7 +125,7 @@ def layouts(plan: Plan) -> Table:
 
 def time_by_module(plan: Plan) -> Table:
     profile = whole_profile(plan)
-    modules = sorted(profile.modules if profile else (), key=lambda module: -sum(module.time_s.values()))
+    modules = sorted(profile.modules if profile else (), key=lambda each: -sum(each.time_s.get(c, 0) for c in PARTS))
     rows = [
         (each.name or "(model)", *(format_seconds(each.time_s.get(cause, 0)) for cause in PARTS), each.activations)
         for each in modules[:DEAREST]
