@@ -59,10 +59,11 @@ def test_a_length_that_no_longer_fits_is_solved_again():
         limit = autoplan.make_plan(model, (2,), (short,), cluster="cpu").estimate.peak_memory_bytes * 3 // 2
         twin = parallel_twin(model, mesh, (short,), cluster="cpu", memory=limit)
         torch.testing.assert_close(twin(long), model(long))
-        plans = [precedent.plan for precedent in twin.forward.maker.precedents]
-        return [any(name.startswith("rerun") for name in plan.program.strategies) for plan in plans]
+        return [precedent.plan for precedent in twin.forward.maker.precedents]
 
-    assert on_mesh((2,), body)[0] == [False, True]
+    first, second = on_mesh((2,), body)[0]
+    assert second.fits
+    assert second.program.moves != first.program.moves
 
 
 def test_example_inputs_under_no_grad_ask_for_a_forward_only_plan():

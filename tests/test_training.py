@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 
 import autoplan
-from autoplan.search import formulation
+from autoplan.search import planner
 from autoplan.search.costs import Machine
 from autoplan.verification import train
 from tests.architectures import ARCHITECTURES
@@ -292,7 +292,8 @@ def test_a_random_plan_gives_the_same_numbers(name, seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(Machine, "node_time", lambda *_: rng.random())
     monkeypatch.setattr(Machine, "move_time", lambda *_: (rng.random() / 50, 0))
-    formulation._times.cache_clear()
+    # A recipe that happened to be cheaper would be no random plan.
+    monkeypatch.setattr(planner, "RECIPES", {})
     case = ARCHITECTURES[name]
 
     def body(mesh):
