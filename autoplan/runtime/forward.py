@@ -29,11 +29,11 @@ from autoplan.errors import CaptureError, RunError
 from autoplan.plan import Plan
 from autoplan.runtime import eager
 from autoplan.runtime.accumulation import Accumulation
-from autoplan.runtime.allocator import keep_freed_memory
 from autoplan.runtime.batch import Batch, disagreement, receive
 from autoplan.runtime.control import draw_seed
 from autoplan.runtime.execution import Execution, Key, Signature, Variant
 from autoplan.runtime.fingerprints import shape_digest, value_digest
+from autoplan.runtime.host_memory import keep_freed_memory
 from autoplan.runtime.known import KnownVariants
 from autoplan.runtime.parameters import Stored
 from autoplan.runtime.state_reader import StateReader
