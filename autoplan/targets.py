@@ -26,6 +26,8 @@ def target_of(mesh: Devices, cluster: Cluster | None) -> Target:
     if isinstance(mesh, DeviceMesh):
         described = Mesh.of(mesh.shape, mesh.mesh_dim_names)
         return Target(cluster or detect_cluster(mesh.device_type), described, tuple(mesh.mesh.flatten().tolist()))
+    if isinstance(mesh, int) and mesh < 1:
+        raise InputError(f"The number of devices must be 1 or more, not {mesh}.")
     described = Mesh.of((mesh,) if is_count(mesh) else mesh)
     return Target(cluster or detect_cluster("cuda" if torch.cuda.is_available() else "cpu"), described)
 

@@ -48,6 +48,12 @@ def test_stages_go_across_a_slow_network_and_only_when_asked_for():
     assert all(staged.estimate.step_time_s <= (other.step_time_s or math.inf) for other in staged.runners_up)
 
 
+def test_layers_are_cut_up_for_an_interleaved_schedule_on_any_shape():
+    options = {"cluster": "ideal", "pipeline": "auto", "schedule": "interleaved", "microbatches": 2}
+    plan = autoplan.make_plan(regressor(layers=2), 2, *pair_batches()[0], **options)
+    assert len(plan.pipeline.stages) == 4
+
+
 def test_a_pipeline_that_cannot_win_is_ruled_out_by_its_bound():
     model, args = wide(2, 4096)
     plan = autoplan.make_plan(model, 4, args, cluster="ideal", pipeline="auto")
@@ -60,7 +66,7 @@ def test_a_pipeline_that_cannot_win_is_ruled_out_by_its_bound():
 @pytest.mark.parametrize(
     ("count", "options", "error", "message"),
     [
-        (0, {}, autoplan.InputError, "Bad mesh"),
+        (0, {}, autoplan.InputError, "number of devices must be 1 or more"),
         (4, {"pipeline": 0}, autoplan.InputError, "no axis 0"),
         (4, {"pins": {"*.weight": ["R"]}}, autoplan.InputError, "pins need a mesh"),
         (4, {"memory": 100, "pipeline": "auto"}, autoplan.DoesNotFitError, "No plan fits"),

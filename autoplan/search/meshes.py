@@ -74,7 +74,8 @@ class _Search:
     def within(self, frames: Sequence[Frame]) -> list[Arrangement]:
         graph, options, sketch = self.planner.graph, self.options, self.sketch
         # Layers are cut up only if there is no other way to the stages that the user asked for.
-        asked = min(Arrangement(*frame).ranks for frame in frames) * (2 if options.schedule == "interleaved" else 1)
+        ranks = [Arrangement(*frame).ranks for frame in frames]
+        asked = 2 * min(set(ranks) - {1}, default=1) if options.schedule == "interleaved" else min(ranks)
         most = min(sketch.balance.most_stages, max(len(sketch.balance.between_layers) + 1, asked))
         if not graph.of_kind("tangent"):
             # Microbatches save nothing without a backward.
@@ -237,4 +238,5 @@ def _why_none(fewest: int, most_stages: int, options: Options) -> str:
         return f"The model can be cut into at most {most_stages} stages, each with a weight of its own, not {fewest}."
     if options.schedule == "interleaved":
         return "An interleaved schedule needs two pipeline ranks or more, and microbatches that make equal rounds."
-    return f"The {options.strategy} recipe needs a mesh of two axes or more, beside the pipeline's."
+    beside = ", beside the pipeline's" * (options.pipeline is not None)
+    return f"The {options.strategy} recipe needs a mesh of two axes or more{beside}."
