@@ -110,6 +110,28 @@ def test_an_option_beside_a_saved_plan_is_not_ignored(mesh):
     assert reruns(autoplan.get_plan(model))
 
 
+@pytest.mark.parametrize("blocks", [3, 12])
+def test_the_search_is_as_good_as_selective_recomputation_in_the_memory_that_takes(blocks):
+    def forward(m, x):
+        for layer in m.layers:
+            x = x + layer(x)
+        return x.square().mean()
+
+    def plan(**options):
+        return autoplan.make_plan(model, (2,), (x,), cluster="h100", strategy="ddp", **options)
+
+    with torch.device("meta"):
+        layers = [
+            nn.Sequential(nn.LayerNorm(1024), nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024))
+            for _ in range(blocks)
+        ]
+        model, x = Net(forward, layers=nn.ModuleList(layers)), torch.empty(65536, 1024)
+    selective = plan(recompute="selective")
+    found = plan(memory=selective.estimate.peak_memory_bytes)
+    assert found.solver.bound_s <= selective.solver.objective_s
+    assert found.estimate.step_time_s <= 1.005 * selective.estimate.step_time_s
+
+
 def test_long_chains_of_ops_and_of_gradient_terms_plan():
     def forward(m, x):
         for _ in range(400):

@@ -35,9 +35,21 @@ class MemoryRows:
             self._note_uses(node)
         self.sure_uses = dict(self.uses)
         for rerun in space.reruns.values():
-            # It is taken to happen as early as anything could ask for it.
+            # Its inputs are taken to be read as early as anything could ask for it.
             self.position[rerun] = min(self.uses[v, True].first for v in rerun.outputs if (v, True) in self.uses)
             self._note_uses(rerun)
+        self.made_by = self.position | self._latest_reruns()
+
+    def _latest_reruns(self) -> dict[Node, int]:
+        """Where each rerun is sure to be needed. Counting it from earlier would rule out plans that fit."""
+        needed = {value: uses.first for (value, backward), uses in self.sure_uses.items() if backward}
+        latest = {}
+        for node, rerun in self.space.reruns.items():
+            if firsts := [needed[value] for value in rerun.outputs if value in needed]:
+                latest[rerun] = first = min(firsts)
+                if node.is_view or node in self.space.forced:
+                    needed |= {value: min(first, needed.get(value, first)) for value in rerun.inputs}
+        return latest
 
     def _note_uses(self, node: Node) -> None:
         first = last = self.position[node]
@@ -103,7 +115,7 @@ class MemoryRows:
         return self.uses.get((value, producer.backward), Uses(0, self.position[producer])).last
 
     def _is_live(self, node: Node, output: int, now: int) -> bool:
-        return self.position[node] <= now <= self._last_use(node.outputs[output], node)
+        return self.made_by[node] <= now <= self._last_use(node.outputs[output], node)
 
     def _is_kept(self, value: Value, now: int) -> bool:
         producer, _ = self.space.graph.producers[value]
