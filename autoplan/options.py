@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
@@ -10,36 +9,34 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
 
 from autoplan.errors import InputError
-from autoplan.validation import describe_problems
+from autoplan.validation import describe_problems, plain_word
 from cost_models import Cluster, load_cluster, parse_bytes
 
-
-def _word(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
+MOST_STATE_BYTES = 2**20
 
 
 def _optimizer(value: Any) -> str | float:
-    if _word(value) in ("adamw", "sgd", "none"):
-        return _word(value)
+    if plain_word(value) in ("adamw", "sgd", "none"):
+        return plain_word(value)
     try:
-        if not isinstance(value, bool) and 0 <= float(value) < math.inf:
+        if not isinstance(value, bool) and 0 <= float(value) <= MOST_STATE_BYTES:
             return float(value)
     except (TypeError, ValueError):
         pass
-    raise ValueError(f"use 'adamw', 'sgd', 'none' or the bytes of state per parameter, not {value!r}")
+    raise ValueError(f"use 'adamw', 'sgd', 'none' or the bytes of state per parameter, up to 1 MiB, not {value!r}")
 
 
 def _pipeline(value: Any) -> str | int | None:
     """An axis's name keeps its case. A command line gives an index as text."""
     if isinstance(value, bool) or not isinstance(value, (int, str)):
         raise ValueError(f"use 'auto', or the name or index of a mesh axis, not {value!r}")
-    if _word(value) in ("auto", "none"):
-        return "auto" if _word(value) == "auto" else None
+    if plain_word(value) in ("auto", "none"):
+        return "auto" if plain_word(value) == "auto" else None
     return int(value) if re.fullmatch(r"\s*-?\d{1,9}\s*", str(value)) else value
 
 
 def _microbatches(value: Any) -> str | int:
-    if _word(value) == "auto":
+    if plain_word(value) == "auto":
         return "auto"
     if isinstance(value, (int, str)) and re.fullmatch(r"\s*\d{1,9}\s*", str(value)) and int(value) > 0:
         return int(value)
@@ -68,19 +65,19 @@ class Options(BaseModel):
     cluster: Annotated[Cluster, PlainValidator(load_cluster)] | None = None
     memory: Annotated[int, PlainValidator(parse_bytes)] | None = None
     optimizer: Annotated[str | float, PlainValidator(_optimizer)] = "adamw"
-    precision: Annotated[Literal["bf16", "fp16"], BeforeValidator(_word)] | None = None
-    recompute: Annotated[Literal["auto", "none", "selective", "full"], BeforeValidator(_word)] = "auto"
-    inputs: Annotated[Literal["global", "local"], BeforeValidator(_word)] = "global"
+    precision: Annotated[Literal["bf16", "fp16"], BeforeValidator(plain_word)] | None = None
+    recompute: Annotated[Literal["auto", "none", "selective", "full"], BeforeValidator(plain_word)] = "auto"
+    inputs: Annotated[Literal["global", "local"], BeforeValidator(plain_word)] = "global"
     loss: Callable[..., Any] | None = None
     compile: bool = False
     pins: dict[str, Annotated[list[str], PlainValidator(_layout)]] = {}
     strategy: Annotated[
-        Literal["auto", "ddp", "zero1", "zero2", "fsdp", "hsdp", "tp", "fsdp+tp"], BeforeValidator(_word)
+        Literal["auto", "ddp", "zero1", "zero2", "fsdp", "hsdp", "tp", "fsdp+tp"], BeforeValidator(plain_word)
     ] = "auto"
     pipeline: Annotated[str | int | None, PlainValidator(_pipeline)] = None
     # None is 1 without a pipeline, and "auto" with one.
     microbatches: Annotated[str | int, PlainValidator(_microbatches)] | None = None
-    schedule: Annotated[Literal["auto", "1f1b", "interleaved"], BeforeValidator(_word)] = "auto"
+    schedule: Annotated[Literal["auto", "1f1b", "interleaved"], BeforeValidator(plain_word)] = "auto"
     time_limit: Annotated[float, Field(gt=0)] = 40.0
     gap: Annotated[float, Field(ge=0, lt=1)] = 0.005
 

@@ -18,6 +18,7 @@ from cost_models import Cluster, CollectiveKind, parse_bytes
 FORMAT_VERSION = 1
 MOST_AXES = 5
 MOST_DEVICES = 2**20
+MOST_DIMENSIONS = 64
 T = TypeVar("T")
 
 
@@ -190,7 +191,7 @@ class Traffic(_Part):
 class Profile(_Part):
     """What `autoplan explain` shows. Nothing that runs depends on it."""
 
-    axes: Records[AxisUse]
+    axes: Annotated[Records[AxisUse], Field(max_length=MOST_AXES)]
     recomputed: Records[Recomputed]
     modules: Records[ModuleCost]
     dearest: Records[Traffic]
@@ -281,7 +282,7 @@ class Plan(_Part):
     alternatives: Records[Alternative] = []
     parameters: dict[str, Placements]
     inputs: dict[str, Placements]
-    shapes: dict[str, tuple[Count, ...]]
+    shapes: dict[str, Annotated[tuple[Count, ...], Field(max_length=MOST_DIMENSIONS)]]
     collectives: Records[Collective]
     replicated_ops: Records[ReplicatedOp]
     cluster: Annotated[Cluster, BeforeValidator(_cluster_keys)]

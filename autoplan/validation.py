@@ -30,7 +30,9 @@ def describe_problems(error: ValidationError, model: type[BaseModel]) -> str:
         elif problem["type"] not in ("missing", "value_error") and isinstance(problem["input"], (str, int, float)):
             message += f", not {repr(problem['input'])[:60]}"
         where = ".".join(map(str, problem["loc"]))
-        lines.append(printable(f"  {where[:200]}{': ' * bool(where)}{message[:400]}"))
+        # A cluster file's own list of problems comes as one message.
+        first, *rest = (line[:400] for line in message.split("\n")[: 2 * MOST_PROBLEMS])
+        lines += map(printable, [f"  {where[:200]}{': ' * bool(where)}{first}", *(f"  {line}" for line in rest)])
     if error.error_count() > MOST_PROBLEMS:
         lines.append(f"  and {error.error_count() - MOST_PROBLEMS} more")
     return "\n".join(lines)

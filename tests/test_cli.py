@@ -59,6 +59,7 @@ def test_verify_trains_both_ways(run):
         ("plan mlp --mesh 2 --devices 2", 2, "either"),
         ("plan mlp --devices 99999999999", 2, "at most 1,048,576 devices"),
         ("plan mlp --mesh 2 --batch 0", 2, "--batch must be"),
+        ("plan mlp --mesh 2 --optimizer 1e30", 2, "up to 1 MiB"),
         ("explain no-such-plan.json", 2, "No such file"),
         ("compare a.json b.json --mesh 2", 2, "need a model"),
         ("verify mlp --nproc 3 --mesh 2,2", 2, "has 4 ranks"),
@@ -68,6 +69,12 @@ def test_a_failure_has_its_status_and_cause(run, words, status, cause):
     got, out, err = run(*words.split())
     assert (got, out) == (status, "")
     assert cause in err
+
+
+def test_each_problem_of_a_cluster_file_has_a_line(run, tmp_path):
+    (path := tmp_path / "cluster.toml").write_text('base = "h100"\nnmae = "x"\ndevices_per_nod = 4\n')
+    status, _, err = run("plan", "mlp", "--mesh", 2, "--cluster", path)
+    assert (status, "\\n" in err, sum("Did you mean" in line for line in err.splitlines())) == (2, False, 2)
 
 
 def test_help_does_not_wait_for_torch():

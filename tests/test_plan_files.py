@@ -139,6 +139,7 @@ BROKEN = {
     "mesh.shape.0: Input should be greater than 0": lambda text: text.replace("[2, 2]", "[0, 2]"),
     "profile.axes.0.node: unknown; did you mean 'nodes'": lambda text: text.replace('"nodes"', '"node"', 1),
     "at most 1,048,576 devices": lambda text: text.replace("[2, 2]", "[99999, 99999]"),
+    "at most 64 items": lambda text: text.replace('"shapes": {', '"shapes": {"x": [' + "9," * 10**5 + "9],", 1),
     "at most 2,000,000 entries": lambda text: "[" + "{}," * 3_000_000 + "{}]",
     "larger than the limit of 64": lambda text: text + " " * 2**26,
     "key 'solver' twice": lambda text: text.replace('"solver"', '"Solver": 1, "solver"', 1),
