@@ -27,9 +27,6 @@ class Constraint(NamedTuple):
     weights: np.ndarray
     limit: float
 
-    def excess(self, values: np.ndarray) -> float:
-        return float(values[self.columns] @ self.weights) - self.limit
-
 
 class Matrix:
     """Columns: the scope's items, the flows that share an arc, the overshoot, and the surcharges."""
