@@ -47,7 +47,9 @@ def counted(plan, least_bytes=8):
     return +counts
 
 
-def test_a_large_batch_gives_data_parallel():
+def test_a_large_batch_gives_data_parallel(monkeypatch):
+    # Without buckets, the cost has a closed form.
+    monkeypatch.setattr("autoplan.search.bucketing.MOST_LATENCIES", 0)
     plan = plan_mlp([256] * 4, batch=1 << 18, gap=0, optimizer="sgd")
     assert list(plan.parameters.values()) == [["R"]] * 3
     assert counted(plan) == {("all_reduce", True): 3}

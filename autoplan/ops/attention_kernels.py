@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autoplan.ops import attention_dropout
+from autoplan.ops import attention_dropout, attention_halves
 from autoplan.ops.norms import wide_dtype
 
 aten = torch.ops.aten
@@ -27,6 +27,8 @@ def forward(
         q, k, v = map(_dense_rows, (q, k, v))
         if q.is_cuda:
             return tuple(aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[:2])
+        if causal and mask is None and attention_halves.pays(q.shape[2], k.shape[2]):
+            return attention_halves.forward(q, k, v, scale)
         bias = _additive(mask, q.dtype)
         return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
     unused = q.new_zeros(q.shape[:3], dtype=wide_dtype(q.dtype))
@@ -67,6 +69,8 @@ def backward(
         return aten._scaled_dot_product_flash_attention_backward(
             *tensors, lse.contiguous(), *lengths, 0.0, causal, no_state, no_state, scale=scale
         )
+    if causal and mask is None and attention_halves.pays(q.shape[2], k.shape[2]):
+        return attention_halves.backward(tensors, lse, scale)
     return aten._scaled_dot_product_flash_attention_for_cpu_backward(
         *tensors, lse, 0.0, causal, attn_mask=_additive(mask, q.dtype), scale=scale
     )

@@ -10,6 +10,7 @@ import torch
 from autoplan import ops
 from autoplan.graph import SMALL_OUTPUT_BYTES, Graph, Node
 from autoplan.layout import Shape
+from autoplan.ops import attention_halves
 from autoplan.search.exchanges import is_causal
 from autoplan.search.expert_load import EXPERT_OPS, expert_work
 
@@ -44,9 +45,17 @@ def _scores_bytes(node: Node, inputs: Sequence[Shape]) -> int:
     query, key, value = inputs[backward:][:3]
     drops = node.args[9 if backward else 6] > 0
     if query[3] == value[3] and not (drops or (backward and node.args[10])):
-        return 0
+        return _halves_bytes(node, query, key) if is_causal(node) and attention_halves.pays(query[2], key[2]) else 0
     width = max(node.inputs[backward].dtype.itemsize, 4)
     return width * ((3 + backward - drops) * math.prod(query[:3]) * key[2] + 6 * math.prod(query))
+
+
+def _halves_bytes(node: Node, query: Shape, key: Shape) -> int:
+    """The later half's mask, and each half's results before they are joined."""
+    size = node.inputs[0].dtype.itemsize
+    if node.target is ops.attention:
+        return size * (query[2] ** 2 // 2 + math.prod(query)) + max(size, 4) * math.prod(query[:3])
+    return size * (query[2] ** 2 // 2 + math.prod(query) + math.prod(key))
 
 
 def _blocks_bytes(node: Node, inputs: Sequence[Shape]) -> int:

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from autoplan.ops import attention_dropout, keep_mask
+from autoplan.ops import attention_dropout, attention_kernels, keep_mask
 
 MASKS = {
     "none": lambda: None,
@@ -32,3 +32,18 @@ def test_a_mask_keeps_its_share_at_every_place_in_a_draw(keep):
     torch.testing.assert_close(
         mask.float().mean(0), torch.full((4,), keep), rtol=0, atol=0.015 * min(keep, 1 - keep) ** 0.5
     )
+
+
+@pytest.mark.parametrize("length", [127, 128, 201])
+@pytest.mark.parametrize("heads_innermost", [False, True])
+def test_causal_attention_in_halves_is_torchs(length, heads_innermost):
+    def tensor(heads):
+        x = torch.randn(2, length, heads, 8, dtype=torch.float64).transpose(1, 2)
+        return (x if heads_innermost else x.contiguous()).requires_grad_()
+
+    q, k, v, grad = map(tensor, (4, 2, 2, 4))
+    expected = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.3, enable_gqa=True)
+    with torch.no_grad():
+        out, lse = attention_kernels.forward(q, k, v, None, True, 0.3, 0.0)
+        gradients = attention_kernels.backward(grad, q, k, v, out, lse, None, True, 0.3, 0.0, False)
+    torch.testing.assert_close((out, gradients), (expected, torch.autograd.grad(expected, (q, k, v), grad)))
