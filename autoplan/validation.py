@@ -18,7 +18,7 @@ def plain_word(value: Any) -> Any:
 
 
 def describe_problems(error: ValidationError, model: type[BaseModel]) -> str:
-    lines = []
+    lines: list[str] = []
     # A misspelt key also leaves its field missing, and is the more useful of the two to hear of.
     problems = sorted(error.errors(include_url=False), key=lambda problem: problem["type"] != "extra_forbidden")
     for problem in problems[:MOST_PROBLEMS]:
